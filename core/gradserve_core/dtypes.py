@@ -1,0 +1,48 @@
+"""The eight dtypes and the limits on a tensor's shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from gradserve_core.errors import InvalidArgumentError, quote
+
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+MAX_RANK = 16
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOATS: tuple[DType, ...] = (np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8"))
+INTEGERS: tuple[DType, ...] = (np.dtype("i4"), np.dtype("i8"))
+COMPLEX: tuple[DType, ...] = (np.dtype("c8"), np.dtype("c16"))
+DTYPES = FLOATS + INTEGERS + COMPLEX
+
+# dtype.name is worked out anew on each use, which shows in a small call.
+NAMES = {dtype: dtype.name for dtype in DTYPES}
+# bfloat16's type string, "<V2", is that of any two bytes.
+SPELLINGS = {name: dtype for dtype, name in NAMES.items()} | {
+    dtype.str: dtype for dtype in DTYPES if dtype != BFLOAT16
+}
+
+
+def unsupported_dtype(
+    field: str, name: str, supported: Sequence[DType] = DTYPES
+) -> InvalidArgumentError:
+    choices = ", ".join(NAMES[dtype] for dtype in supported)
+    return InvalidArgumentError(f"{field} has dtype {quote(name)}; use one of {choices}", field)
+
+
+def check_shape(field: str, shape: Sequence[int]) -> Shape:
+    """`shape` as a tuple, if an array can have it."""
+    if len(shape) > MAX_RANK:
+        fault = f"has {len(shape)} axes; the most is {MAX_RANK}"
+    elif any(length < 0 for length in shape):
+        fault = f"has a negative length in {list(shape)}"
+    elif math.prod(length for length in shape if length) >= 2**59 and 0 in shape:
+        # Such a tensor has no bytes, so no size limit stops it, but its strides would overflow.
+        fault = f"has lengths {list(shape)} that are too large for any array"
+    else:
+        return tuple(shape)
+    raise InvalidArgumentError(f"{field} {fault}", field)

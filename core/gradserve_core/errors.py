@@ -1,0 +1,101 @@
+"""One exception tree for the client, the service and the in-process kernels."""
+
+from typing import ClassVar
+
+
+class GradserveError(Exception):
+    """Base of every error that gradserve raises.
+
+    `code` is the protocol's stable name for the fault and `status` its HTTP status. `field` names
+    the argument at fault, where there is one. `request_id` is set when a server answered.
+    """
+
+    code: str = "internal_error"
+    status: int | None = 500
+    retryable: ClassVar[bool] = False
+
+    def __init__(
+        self, detail: str, field: str | None = None, request_id: str | None = None
+    ) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.field = field
+        self.request_id = request_id
+
+
+class TransportError(GradserveError):
+    """No answer came, or the one that came was not gradserve's."""
+
+    code, status = "transport_error", None
+
+
+class MalformedBodyError(GradserveError):
+    """The body is not a msgpack or JSON map, or is cut short."""
+
+    code, status = "malformed_body", 400
+
+
+class UnauthorizedError(GradserveError):
+    """The API key is missing or wrong."""
+
+    code, status = "unauthorized", 401
+
+
+class UnknownOpError(GradserveError):
+    """The server has no such op."""
+
+    code, status = "unknown_op", 404
+
+
+class UnknownRefError(GradserveError):
+    """The server does not hold that tensor."""
+
+    code, status = "unknown_ref", 404
+
+
+class TooLargeError(GradserveError):
+    """The request, its reply or the memory it needs is past a limit."""
+
+    code, status = "too_large", 413
+
+
+class UnsupportedMediaTypeError(GradserveError):
+    """The body is declared as neither msgpack nor JSON."""
+
+    code, status = "unsupported_media_type", 415
+
+
+class InvalidArgumentError(GradserveError, ValueError):
+    """An argument is wrong; `field` names it."""
+
+    code, status = "invalid_argument", 422
+
+
+class BusyError(GradserveError):
+    """The server lacks room for the request just now."""
+
+    code, status, retryable = "busy", 503, True
+
+
+class DrainingError(GradserveError):
+    """The server is shutting down."""
+
+    code, status, retryable = "draining", 503, True
+
+
+class DeviceLostError(GradserveError):
+    """The server's GPU has failed."""
+
+    code, status, retryable = "device_lost", 503, True
+
+
+class StoreFullError(GradserveError):
+    """The server has no room for another resident tensor."""
+
+    code, status = "store_full", 507
+
+
+def quote(value: object) -> str:
+    """A caller's value as it may stand in a message: escaped, and cut if long."""
+    text = repr(value[:80] if isinstance(value, str | list | tuple) else value)
+    return text if len(text) <= 80 else text[:77] + "..."

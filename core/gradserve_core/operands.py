@@ -1,0 +1,117 @@
+"""Turns what callers hold (arrays, lists, numbers) into arrays of a supported dtype."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve_core.dtypes import NAMES, DType, check_shape, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError, quote
+
+_PLAIN_NUMBERS = (bool, int, float, complex)
+NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
+
+
+def as_arrays(
+    operands: Mapping[str, object], to_array: Callable[[Any], Any] = np.asarray
+) -> dict[str, NDArray[Any]]:
+    """Arrays keep their dtype; lists and numbers take that of the arrays beside them.
+
+    With no array beside them they are float64, or complex128 if one is complex. `indices` stands
+    apart: it lends its dtype to nothing, and as a list it is int64.
+    """
+    arrays = {
+        name: _typed(name, value, to_array) for name, value in operands.items() if not _bare(value)
+    }
+    bare = {name: _numbers(name, value) for name, value in operands.items() if name not in arrays}
+    if bare:
+        lenders = [array.dtype for name, array in arrays.items() if name != "indices"]
+        is_complex = any(numbers.dtype.kind == "c" for numbers in bare.values())
+        shared = lenders[0] if lenders else np.dtype("c16" if is_complex else "f8")
+        for name, numbers in bare.items():
+            arrays[name] = _cast(name, numbers, np.dtype("i8") if name == "indices" else shared)
+    return arrays
+
+
+def from_numbers(field: str, numbers: object, dtype: DType) -> NDArray[Any]:
+    """A number or a nested list of numbers as an array of `dtype`."""
+    return _cast(field, _numbers(field, numbers), dtype)
+
+
+def _bare(value: object) -> bool:
+    # np.float64 is a float too, but it carries a dtype.
+    return isinstance(value, list | tuple | range) or type(value) in _PLAIN_NUMBERS
+
+
+def _typed(field: str, value: object, to_array: Callable[[Any], Any]) -> NDArray[Any]:
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(f"{field} is a masked array; pass {field}.filled(value)", field)
+    try:
+        array: NDArray[Any] = to_array(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{field} cannot be read as an array: {error}", field) from error
+    if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        detail = f"{field} must be an array, a list or a number, not {type(value).__name__}"
+        raise InvalidArgumentError(detail, field)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype not in NAMES:
+        raise unsupported_dtype(field, array.dtype.name)
+    check_shape(field, array.shape)
+    return array
+
+
+def _numbers(field: str, value: object) -> NDArray[Any]:
+    """The numbers in an array that holds them exactly: of objects, unless one is complex."""
+    try:
+        items = np.array(value, dtype=object)
+    except ValueError as error:
+        raise _ragged(field) from error
+    check_shape(field, items.shape)
+    flat = items.reshape(-1)
+    if not set(map(type, flat)) <= {int, float}:
+        flat[:] = [_number(field, item) for item in flat]
+        if complex in map(type, flat):
+            return items.astype("c16")
+    return items
+
+
+def _number(field: str, item: object) -> object:
+    if isinstance(item, np.generic) or (isinstance(item, np.ndarray) and item.ndim == 0):
+        item = item.item()
+    if isinstance(item, _PLAIN_NUMBERS):
+        return item
+    if isinstance(item, str) and item in NON_FINITE:
+        return NON_FINITE[item]
+    if isinstance(item, list | tuple | np.ndarray):
+        raise _ragged(field)
+    detail = f'{field} holds {quote(item)}; use numbers, "NaN", "Infinity" or "-Infinity"'
+    raise InvalidArgumentError(detail, field)
+
+
+def _ragged(field: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{field} is ragged; give its rows one length", field)
+
+
+def _cast(field: str, numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Floats may round. Any other loss is an error."""
+    if numbers.dtype.kind == "c" and dtype.kind != "c":
+        raise _misfit(field, "complex numbers", dtype)
+    try:
+        wide = numbers.astype({"i": dtype, "c": "c16"}.get(dtype.kind, "f8"))
+    except (OverflowError, ValueError) as error:
+        raise _misfit(field, "a number out of range", dtype) from error
+    if dtype.kind == "i":
+        if (wide != numbers).any():
+            raise _misfit(field, "a fraction", dtype)
+        return wide
+    with np.errstate(over="ignore"):
+        array = wide.astype(dtype, copy=False)
+    if (np.isinf(array) & np.isfinite(wide)).any():
+        raise _misfit(field, "a number out of range", dtype)
+    return array
+
+
+def _misfit(field: str, what: str, dtype: DType) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{field} holds {what}, but its dtype is {NAMES[dtype]}", field)

@@ -1,0 +1,50 @@
+"""Argument checks that ops share. Each error names the field and says what would be right."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradserve_core.dtypes import NAMES, DType, Shape, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError, quote
+from gradserve_kernels.job import Tensor
+
+
+def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{field} must be {wanted}, not {quote(value)}", field)
+
+
+def check_integer(field: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise wrong(field, "an integer", value)
+    return int(value)
+
+
+def check_flag(field: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise wrong(field, "true or false", value)
+    return bool(value)
+
+
+def check_axis(field: str, value: object, rank: int) -> int:
+    """The axis counted from the front. A 0-d tensor has the one axis of shape [1]."""
+    axis, axes = check_integer(field, value), max(rank, 1)
+    if not -axes <= axis < axes:
+        raise wrong(field, f"from {-axes} to {axes - 1} for a tensor of rank {rank}", axis)
+    return axis % axes
+
+
+def check_dtypes(x: Tensor | None, out_grad: Tensor, supported: Sequence[DType]) -> DType:
+    if x is not None and x.dtype != out_grad.dtype:
+        detail = f"out_grad is {NAMES[out_grad.dtype]} but x is {NAMES[x.dtype]}; give both one dtype"
+        raise InvalidArgumentError(detail, "out_grad")
+    if out_grad.dtype not in supported:
+        raise unsupported_dtype("out_grad" if x is None else "x", NAMES[out_grad.dtype], supported)
+    return out_grad.dtype
+
+
+def check_result_shape(field: str, tensor: Tensor | None, *shapes: Shape) -> None:
+    """`tensor`, if given, must have one of the shapes that the forward result can have."""
+    if tensor is not None and tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+        detail = f"{field} has shape {list(tensor.shape)}; it must be the forward result's, {wanted}"
+        raise InvalidArgumentError(detail, field)

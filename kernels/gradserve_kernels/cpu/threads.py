@@ -1,0 +1,45 @@
+"""Runs Numba kernels on several threads.
+
+Numba's own `parallel=True` either aborts when two threads call it or breaks after a fork, depending
+on the layer it finds. Kernels that release the GIL, on a plain pool, have neither fault.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+THREADS: int = numba.config.NUMBA_NUM_THREADS
+# Waking a thread costs about as much as this many elements.
+ELEMENTS_PER_THREAD = 1 << 16
+
+
+def kernel(function: Function) -> Function:
+    """Compiles on first use, and keeps the result on disk."""
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def in_parallel(work: Callable[..., None], items: int, elements: int, *arguments: object) -> None:
+    """Calls `work(first, last, *arguments)` on ranges that together cover `range(items)`."""
+    parts = max(1, min(THREADS, items, elements // ELEMENTS_PER_THREAD))
+    others = [
+        _pool(os.getpid()).submit(work, items * part // parts, items * (part + 1) // parts, *arguments)
+        for part in range(1, parts)
+    ]
+    try:
+        work(0, items // parts, *arguments)
+    finally:
+        wait(others)
+    for other in others:
+        other.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(THREADS, f"gradserve-cpu-{process}")

@@ -1,0 +1,71 @@
+"""A kernel launch as plain data, so that it can be planned and tested without a GPU."""
+
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+WARP = 32
+VECTOR_BYTES = 16
+HEADERS = Path(__file__).parent
+OPTIONS = ("-std=c++17", f"-I{HEADERS}")
+
+
+class Limits(NamedTuple):
+    """What planning needs to know of a GPU."""
+
+    multiprocessors: int
+    block_threads: int
+    block_depth: int
+    shared_bytes: int
+
+
+class Kernel(NamedTuple):
+    """One instance of a kernel template. `name` is built from fixed tables, never from input."""
+
+    source: Path
+    name: str
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int = 0
+
+
+@cache
+def source_text(source: Path) -> str:
+    # CuPy's disk cache is keyed by this text alone, so it has to change when a header does.
+    headers = b"".join(path.read_bytes() for path in sorted(HEADERS.glob("*.cuh")))
+    return f"{source.read_text()}// headers {sha256(headers).hexdigest()}\n"
+
+
+def int64_struct(*fields: int) -> NDArray[Any]:
+    """A kernel argument for a struct made only of int64s."""
+    return np.array(fields, np.int64).view([("fields", np.int64, (len(fields),))])
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def power_of_two_above(number: int) -> int:
+    """The least power of two that is `number` or more."""
+    return 1 << (number - 1).bit_length()
+
+
+def team_size(wanted: int, columns: int) -> int:
+    """The least size from `wanted` up that team.cuh accepts."""
+    if wanted * columns <= WARP:
+        return power_of_two_above(wanted)
+    return round_up(wanted, WARP // columns)
+
+
+def team_shared_bytes(block: tuple[int, int, int], value_bytes: int) -> int:
+    """The shared memory that team.cuh needs to exchange values of that size."""
+    columns, team, groups = block
+    return 0 if columns * team <= WARP else columns * team * groups // WARP * columns * value_bytes

@@ -1,0 +1,82 @@
+// The eight element types, under NumPy's names, and the wider types that products are formed in.
+//
+// In every wide type a zero factor gives zero, even when the other factor has overflowed.
+#pragma once
+#include "ptx.cuh"
+
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+template <class Real> struct alignas(2 * sizeof(Real)) Complex { Real re, im; };
+using float32 = float;
+using float64 = double;
+using int32 = int;
+using int64 = long long;
+using complex64 = Complex<float>;
+using complex128 = Complex<double>;
+
+// A double that rounds toward zero, so that it stops at the largest finite value and never meets
+// 0 * inf. That costs no instruction, and the bias is far below a float32's last place.
+struct Saturating { double value; };
+__device__ inline Saturating operator+(Saturating a, Saturating b) {
+  return {__dadd_rz(a.value, b.value)};
+}
+__device__ inline Saturating operator*(Saturating a, Saturating b) {
+  return {__dmul_rz(a.value, b.value)};
+}
+__device__ inline Saturating operator-(Saturating a) { return {-a.value}; }
+__device__ inline Saturating multiply_add(Saturating a, Saturating b, Saturating c) {
+  return {__fma_rz(a.value, b.value, c.value)};
+}
+
+// For float64 results that bias would show, so this one rounds to nearest and tests for zero.
+struct Guarded { double value; };
+__device__ inline Guarded operator+(Guarded a, Guarded b) { return {a.value + b.value}; }
+__device__ inline Guarded operator*(Guarded a, Guarded b) {
+  return {a.value == 0 || b.value == 0 ? 0 : a.value * b.value};
+}
+__device__ inline Guarded operator-(Guarded a) { return {-a.value}; }
+
+template <class Wide> __device__ Wide multiply_add(Wide a, Wide b, Wide c) { return a * b + c; }
+
+template <class Real> __device__ Complex<Real> operator+(Complex<Real> a, Complex<Real> b) {
+  return {a.re + b.re, a.im + b.im};
+}
+template <class Real> __device__ Complex<Real> operator*(Complex<Real> a, Complex<Real> b) {
+  return {multiply_add(a.re, b.re, -(a.im * b.im)), multiply_add(a.re, b.im, a.im * b.re)};
+}
+
+template <class Real> __device__ Real conjugate(Real a) { return a; }
+template <class Real> __device__ Complex<Real> conjugate(Complex<Real> a) { return {a.re, -a.im}; }
+
+__device__ inline Saturating widen(float32 a) { return {float_to_double(a)}; }
+__device__ inline Saturating widen(float16 a) { return widen(half_bits_to_float(a.bits)); }
+__device__ inline Saturating widen(bfloat16 a) { return widen(__uint_as_float(a.bits << 16)); }
+__device__ inline Guarded widen(float64 a) { return {a}; }
+// Unsigned, because signed overflow is undefined and these must wrap.
+__device__ inline unsigned widen(int32 a) { return a; }
+__device__ inline unsigned long long widen(int64 a) { return a; }
+template <class Real> __device__ auto widen(Complex<Real> a) {
+  return Complex<decltype(widen(a.re))>{widen(a.re), widen(a.im)};
+}
+
+template <class T> using Wide = decltype(widen(T{}));
+
+__device__ inline void narrow(Saturating a, float32& to) { to = double_to_float(a.value); }
+__device__ inline void narrow(Saturating a, float16& to) {
+  to.bits = float_to_half_bits(double_to_float(a.value));
+}
+__device__ inline void narrow(Saturating a, bfloat16& to) {
+  to.bits = float_to_bfloat_bits(double_to_float(a.value));
+}
+__device__ inline void narrow(Guarded a, float64& to) { to = a.value; }
+__device__ inline void narrow(unsigned a, int32& to) { to = a; }
+__device__ inline void narrow(unsigned long long a, int64& to) { to = a; }
+template <class Real> __device__ void narrow(Complex<Wide<Real>> a, Complex<Real>& to) {
+  narrow(a.re, to.re);
+  narrow(a.im, to.im);
+}
+
+// Of an element type or a wide one. Zero is T{}.
+template <class T> __device__ T one() { return T{1}; }
+template <> __device__ inline float16 one<float16>() { return {0x3c00}; }
+template <> __device__ inline bfloat16 one<bfloat16>() { return {0x3f80}; }

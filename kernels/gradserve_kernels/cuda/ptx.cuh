@@ -1,0 +1,68 @@
+// The few instructions written as PTX. They stand in for cuda_fp16.h and cuda_pipeline.h, which
+// would take longer to compile than the kernels do.
+#pragma once
+
+extern __shared__ __align__(16) char shared_memory[];
+
+// Written out because CuPy compiles with -ftz=true, under which a cast flushes subnormals.
+__device__ inline double float_to_double(float value) {
+  double result;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(value));
+  return result;
+}
+
+__device__ inline float double_to_float(double value) {
+  float result;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(value));
+  return result;
+}
+
+__device__ inline float half_bits_to_float(unsigned short bits) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
+  return result;
+}
+
+__device__ inline unsigned short float_to_half_bits(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+__device__ inline unsigned short float_to_bfloat_bits(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+#else
+  unsigned word = __float_as_uint(value);
+  return value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+}
+
+// Copies 16 aligned bytes to shared memory. They are there after await_copies() and a barrier.
+__device__ inline void start_copy(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  unsigned address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+#else
+  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+#endif
+}
+
+__device__ inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Hides values' history from the compiler, so that it works out again what it derived from them
+// rather than keep that in registers.
+template <class T> __device__ void forget(T& values) {
+  constexpr int WORDS = sizeof(values) / 4;
+  unsigned words[WORDS];
+  memcpy(words, &values, sizeof(words));
+#pragma unroll
+  for (unsigned& word : words) asm volatile("" : "+r"(word));
+  memcpy(&values, words, sizeof(words));
+}

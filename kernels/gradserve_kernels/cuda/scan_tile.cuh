@@ -1,0 +1,207 @@
+// Hands each thread a run of consecutive elements of a lane, in scan order, with coalesced memory
+// traffic whatever the layout. scan_tiling.py chooses the parameters.
+#pragma once
+#include "numeric.cuh"
+#include "team.cuh"
+#include "vectors.cuh"
+
+enum Access {
+  VECTORS,  // Contiguous lanes of whole vectors: straight to registers.
+  STRIDED,  // Many lanes side by side: neighbouring threads take neighbouring lanes.
+  STAGED,   // Anything else. The tile is one stretch of memory, copied through shared memory.
+};
+
+// A C-ordered tensor seen as (count / stride, length, stride), and how it is cut up.
+struct Lanes {
+  int64 count, length, stride, reverse;
+  int64 per_block, blocks, tiles;
+  int64 stage_start, stage_bytes;
+};
+
+// One block's share: a stretch of RUN elements a thread, of ROUNDS lanes a team.
+template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
+ public:
+  using Element = T;
+  using Runs = T[ROUNDS][RUN];
+  static constexpr int run = RUN, rounds = ROUNDS;
+
+  int64 lane[ROUNDS];
+  bool has_lane[ROUNDS];
+
+  __device__ ScanTile(const Lanes& lanes, int64 block, int64 tile) : lanes(lanes) {
+    const int64 first_lane = block * lanes.per_block;
+    const int lanes_here = min(lanes.per_block, lanes.count - first_lane);
+    const int64 first = tile * (blockDim.y * RUN);
+    const int length_here = min(int64(blockDim.y * RUN), lanes.length - first);
+    const int64 lowest = lanes.reverse ? lanes.length - first - length_here : first;
+    const int skipped = threadIdx.y * RUN;
+    const int position = lanes.reverse ? length_here - 1 - skipped : skipped;
+    const int64 stride = ACCESS == VECTORS ? 1 : lanes.stride;
+
+    step = lanes.reverse ? -stride : stride;
+    origin = lowest * stride + (ACCESS == STRIDED ? 0 : first_lane * lanes.length);
+    extent = lanes_here * length_here;
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+      const unsigned local = threadIdx.x + blockDim.x * (threadIdx.z + blockDim.z * round);
+      lane[round] = first_lane + local;
+      has_lane[round] = local < lanes_here;
+      count[round] = has_lane[round] ? length_here - skipped : 0;
+      if constexpr (ACCESS == VECTORS) {
+        start[round] = int(local * length_here + position);
+      } else if constexpr (ACCESS == STRIDED) {
+        const int64 slab = lane[round] / stride;
+        start[round] = lane[round] + (slab * (lanes.length - 1) + position) * stride;
+      } else {
+        const int slab = local / unsigned(stride);
+        start[round] = int(local + (slab * (length_here - 1) + position) * int(stride));
+      }
+    }
+  }
+
+  // Places past a lane's end get `fill`.
+  __device__ void load(const T* tensor, T fill, Runs& runs) const {
+    const T* source = fetch(tensor, 0);
+    await_fetches();
+    read(source, fill, runs);
+    orient(runs);
+  }
+
+  // Two tensors, both in flight at once.
+  __device__ void load(const T* a, T fill_a, Runs& runs_a, const T* b, T fill_b,
+                       Runs& runs_b) const {
+    const T *source_a = fetch(a, 0), *source_b = fetch(b, 1);
+    await_fetches();
+    read(source_a, fill_a, runs_a);
+    read(source_b, fill_b, runs_b);
+    orient(runs_a);
+    orient(runs_b);
+  }
+
+  __device__ void store(T* tensor, Runs& runs) const {
+    T* global = tensor + origin;
+    if constexpr (ACCESS == STAGED) {
+      T* staged = stage(global, 0);
+      __syncthreads();
+      write(staged, runs);
+      __syncthreads();
+      copy_extent(global, staged, misalignment(global), [](T* to, const T* from) {
+        *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+      });
+    } else {
+      orient(runs);
+      write(global, runs);
+    }
+  }
+
+ private:
+  template <bool WIDE, class = void> struct OffsetOf { using Type = int; };
+  template <class Unused> struct OffsetOf<true, Unused> { using Type = int64; };
+  // From `origin`. Only strided tiles can span more than an int.
+  using Offset = typename OffsetOf<ACCESS == STRIDED>::Type;
+
+  const Lanes& lanes;
+  int64 origin;
+  int extent, count[ROUNDS];
+  Offset step, start[ROUNDS];
+
+  // Placed as far off a vector boundary as `global` is, so that vectors line up on both sides.
+  __device__ T* stage(const T* global, int slot) const {
+    char* base = shared_memory + int(lanes.stage_start) + slot * int(lanes.stage_bytes);
+    return reinterpret_cast<T*>(base) + misalignment(global);
+  }
+
+  template <class CopyVector>
+  __device__ void copy_extent(T* to, const T* from, int shift, CopyVector copy_vector) const {
+    const int thread = thread_in_block(), threads = blockDim.x * blockDim.y * blockDim.z;
+    const int head = min(extent, (VECTOR<T> - shift) % VECTOR<T>);
+    const int tail = extent - (extent - head) % VECTOR<T>;
+    for (int i = head + thread * VECTOR<T>; i < tail; i += threads * VECTOR<T>) {
+      copy_vector(to + i, from + i);
+    }
+    const int edge = thread < head ? thread : tail + thread - head;
+    if (edge < extent) to[edge] = from[edge];
+  }
+
+  __device__ const T* fetch(const T* tensor, int slot) const {
+    const T* global = tensor + origin;
+    if constexpr (ACCESS != STAGED) return global;
+    T* staged = stage(global, slot);
+    // An earlier tile of this block may still be in use.
+    if (slot == 0) __syncthreads();
+    copy_extent(staged, global, misalignment(global),
+                [](T* to, const T* from) { start_copy(to, from); });
+    return staged;
+  }
+
+  __device__ void await_fetches() const {
+    if constexpr (ACCESS == STAGED) {
+      await_copies();
+      __syncthreads();
+    }
+  }
+
+  // Memory holds each vector of a reversed lane back to front.
+  __device__ void orient(Runs& runs) const {
+    if (!(lanes.reverse && ACCESS == VECTORS)) return;
+#pragma unroll
+    for (auto& values : runs) {
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) {
+        const int mirror = i ^ (VECTOR<T> - 1);
+        if (mirror >= i) continue;
+        const T kept = values[i];
+        values[i] = values[mirror];
+        values[mirror] = kept;
+      }
+    }
+  }
+
+  __device__ Offset vector_at(int round, int i) const {
+    return start[round] + (lanes.reverse ? 1 - VECTOR<T> - i : i);
+  }
+
+  template <class Pointer, class Visit>
+  __device__ void for_each_place(Pointer base, int round, Visit visit) const {
+    // Or every place's offset is kept from the load to the store, and they spill.
+    Offset fresh_step = step;
+    int fresh_count = count[round];
+    forget(fresh_step);
+    forget(fresh_count);
+    Pointer place = base + start[round];
+#pragma unroll
+    for (int i = 0; i < RUN; ++i, place += fresh_step) {
+      if (i < fresh_count) visit(i, place);
+    }
+  }
+
+  __device__ void read(const T* source, T fill, Runs& runs) const {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+#pragma unroll
+      for (T& value : runs[round]) value = fill;
+      if constexpr (ACCESS == VECTORS) {
+#pragma unroll
+        for (int i = 0; i < RUN; i += VECTOR<T>) {
+          if (i < count[round]) load_vector(source + vector_at(round, i), runs[round] + i);
+        }
+      } else {
+        for_each_place(source, round, [&](int i, const T* place) { runs[round][i] = *place; });
+      }
+    }
+  }
+
+  __device__ void write(T* target, Runs& runs) const {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+      if constexpr (ACCESS == VECTORS) {
+#pragma unroll
+        for (int i = 0; i < RUN; i += VECTOR<T>) {
+          if (i < count[round]) store_vector(target + vector_at(round, i), runs[round] + i);
+        }
+      } else {
+        for_each_place(target, round, [&](int i, T* place) { *place = runs[round][i]; });
+      }
+    }
+  }
+};

@@ -1,0 +1,88 @@
+// Scans and reductions across the threads that share a lane: its team.
+//
+// A block has the shape (columns, team, groups), and threadIdx.y is a thread's place in its team.
+// columns is a power of two up to 32, and columns * team is that too, or a multiple of 32.
+// Every thread of the block must make the call.
+//
+// The values form a monoid M: `M::identity()`, and `a.then(b)`, which need not commute. They are
+// joined in an order that the block's shape alone fixes, so the bits repeat.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int WARP = 32;
+
+__device__ inline int thread_in_block() {
+  return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+}
+
+template <class M> __device__ M shuffle_xor(M value, int mask) {
+  unsigned words[sizeof(M) / 4];
+  memcpy(words, &value, sizeof(M));
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_xor_sync(~0u, word, mask);
+  memcpy(&value, words, sizeof(M));
+  return value;
+}
+
+// The totals of a team's warps, exchanged through the start of shared memory. That takes one M
+// for each column of each warp.
+template <class M> struct WarpTotals {
+  const M* totals;
+  int count, mine;
+
+  __device__ explicit WarpTotals(M total) {
+    count = blockDim.x * blockDim.y / WARP;
+    mine = (threadIdx.x + blockDim.x * threadIdx.y) / WARP;
+    M* slots = reinterpret_cast<M*>(shared_memory) + threadIdx.z * count * blockDim.x + threadIdx.x;
+    if (thread_in_block() % WARP < blockDim.x) slots[mine * blockDim.x] = total;
+    __syncthreads();
+    totals = slots;
+  }
+
+  // No thread may start the next exchange while another still reads this one.
+  __device__ ~WarpTotals() { __syncthreads(); }
+
+  __device__ M join(int first, int last) const {
+    M joined = M::identity();
+#pragma unroll 2
+    for (int warp = first; warp < last; ++warp) joined = joined.then(totals[warp * blockDim.x]);
+    return joined;
+  }
+};
+
+template <class M> struct Scanned { M before, after; };
+
+// What the teammates before this thread hold, joined, and what those after it hold.
+template <class M> __device__ Scanned<M> team_scan(M total) {
+  M before = M::identity(), after = M::identity();
+  const int span = blockDim.x * blockDim.y, thread = thread_in_block();
+  // One butterfly serves both directions.
+  for (int step = blockDim.x; step < min(span, WARP); step *= 2) {
+    const M other = shuffle_xor(total, step);
+    if (thread & step) {
+      before = other.then(before);
+      total = other.then(total);
+    } else {
+      after = after.then(other);
+      total = total.then(other);
+    }
+  }
+  if (span > WARP) {
+    const WarpTotals<M> warps(total);
+    before = warps.join(0, warps.mine).then(before);
+    after = after.then(warps.join(warps.mine + 1, warps.count));
+  }
+  return {before, after};
+}
+
+// What the whole team holds, joined. Only the team's first thread gets it in order; the others
+// get the same if M commutes.
+template <class M> __device__ M team_reduce(M total) {
+  const int span = blockDim.x * blockDim.y;
+  for (int step = blockDim.x; step < min(span, WARP); step *= 2) {
+    total = total.then(shuffle_xor(total, step));
+  }
+  if (span <= WARP) return total;
+  const WarpTotals<M> warps(total);
+  return warps.join(0, warps.count);
+}

@@ -1,0 +1,21 @@
+// Moves elements 16 bytes at a time, the widest access a thread has.
+#pragma once
+
+constexpr int VECTOR_BYTES = 16;
+template <class T> constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
+
+template <class T> __device__ void load_vector(const T* memory, T* registers) {
+  const uint4 vector = __ldg(reinterpret_cast<const uint4*>(memory));
+  memcpy(registers, &vector, VECTOR_BYTES);
+}
+
+template <class T> __device__ void store_vector(T* memory, const T* registers) {
+  uint4 vector;
+  memcpy(&vector, registers, VECTOR_BYTES);
+  *reinterpret_cast<uint4*>(memory) = vector;
+}
+
+// How many elements past a vector boundary `memory` lies.
+template <class T> __device__ int misalignment(const T* memory) {
+  return reinterpret_cast<unsigned long long>(memory) % VECTOR_BYTES / sizeof(T);
+}

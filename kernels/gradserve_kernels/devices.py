@@ -1,0 +1,80 @@
+"""Where jobs run: the CPU or one GPU."""
+
+import re
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Protocol
+
+import numpy as np
+
+from gradserve_core.errors import InvalidArgumentError, quote
+from gradserve_kernels.job import Array, Job
+
+
+class DeviceUnavailableError(Exception):
+    """The device that was asked for cannot be used."""
+
+
+class Device(Protocol):
+    name: str
+    description: str
+
+    def run(self, job: Job) -> dict[str, Array]:
+        """The job's outputs, on this device. Inputs that are elsewhere are copied to it."""
+
+    def to_host(self, array: Array) -> Array: ...
+
+
+class Cpu:
+    name = "cpu"
+
+    def __init__(self, why: str = "") -> None:
+        self.description = why
+
+    def run(self, job: Job) -> dict[str, Array]:
+        return job.run("cpu", lambda array: np.require(array, requirements="CA"), np.empty)
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+
+def open_device(name: str) -> Device:
+    """Takes "auto", "cpu", "cuda" or "cuda:N". Only "auto" ever falls back to the CPU."""
+    if name == "cpu":
+        return Cpu("it was asked for")
+    if name == "auto":
+        try:
+            return open_device("cuda")
+        except DeviceUnavailableError as error:
+            return Cpu(str(error))
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise DeviceUnavailableError(f"{quote(name)} is not auto, cpu, cuda or cuda:N")
+    try:
+        from gradserve_kernels.cuda.runtime import open_gpu
+    except ImportError as error:
+        why = "is not installed" if error.name == "cupy" else f"does not load ({error})"
+        hint = "the cuda12 or cuda13 extra provides it"
+        raise DeviceUnavailableError(f"CuPy {why}; {hint}") from error
+    return open_gpu(int(match[1] or 0))
+
+
+def is_cupy(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def device_of(arrays: Mapping[str, Array]) -> Device:
+    """The GPU that holds any of the arrays, or else the CPU."""
+    gpus = {name: array.device.id for name, array in arrays.items() if is_cupy(array)}
+    if len(set(gpus.values())) > 1:
+        places = " but ".join(f"{name} is on GPU {index}" for name, index in gpus.items())
+        raise InvalidArgumentError(f"{places}; put them on one", "out_grad")
+    return _gpu(gpus.popitem()[1]) if gpus else Cpu()
+
+
+@cache
+def _gpu(index: int) -> Device:
+    from gradserve_kernels.cuda.runtime import Gpu
+
+    return Gpu(index)

@@ -1,0 +1,66 @@
+"""What an op is: a function that checks its arguments and describes the work as a Job."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from gradserve_core.dtypes import DType, Shape
+
+# NumPy's or CuPy's. CuPy ships no annotations.
+Array: TypeAlias = Any
+
+
+class Tensor(Protocol):
+    """Marks an op's tensor arguments. Checks see only this much of them."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Job(NamedTuple):
+    """Checked work that has allocated nothing yet.
+
+    `family` is a package with the modules `cpu` and `cuda`. A device calls the `run` of one of
+    them with `spec`, the inputs and the outputs, all C-ordered. Outputs come uninitialised.
+    """
+
+    family: str
+    spec: object
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Shape]
+    dtype: DType
+
+    @property
+    def output_size(self) -> int:
+        return sum(map(math.prod, self.outputs.values()))
+
+    def run(
+        self, backend: str, place: Callable[[Array], Array], empty: Callable[[Shape, DType], Array]
+    ) -> dict[str, Array]:
+        outputs = {name: empty(shape, self.dtype) for name, shape in self.outputs.items()}
+        if self.output_size:
+            inputs = {name: place(array) for name, array in self.inputs.items()}
+            _implementation(self.family, backend)(self.spec, **inputs, **outputs)
+        return outputs
+
+
+@cache
+def _implementation(family: str, backend: str) -> Any:
+    # Imported on first use: Numba is slow to load, and CuPy may be absent.
+    return import_module(f"{family}.{backend}").run
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op as the service sees it. `check` takes the request's arguments by name."""
+
+    name: str
+    check: Callable[..., Job]
+    dtypes: tuple[DType, ...]
+    example: Mapping[str, object]
+    outputs: tuple[str, ...] = ("x_grad",)

@@ -1,0 +1,197 @@
+// The gradient of cumprod, without division: x_grad[i] = before[i] * own[i].
+//
+// before[i] is the product of the x ahead of i, and own[i] = out_grad[i] + x[i + 1] * own[i + 1].
+// An exclusive product takes out_grad[i + 1] there instead. What a stretch of a lane adds to the
+// own[] just ahead of it, its `after`, is affine in the next stretch's, and the slope is the
+// stretch's product. So one scan yields both `before` and `after`.
+#include "scan_tile.cuh"
+
+// A stretch of a lane: it scales `before` by `product`, and maps `after` to product * after + sum.
+template <class W> struct alignas(sizeof(W) < 8 ? 8 : 16) Span {
+  W product, sum;
+  __device__ static Span identity() { return {one<W>(), W{}}; }
+  __device__ W pass(W after) const { return multiply_add(product, after, sum); }
+  __device__ Span then(Span next) const { return {product * next.product, pass(next.sum)}; }
+};
+
+// What the rest of a lane contributes to a stretch of it.
+template <class W> struct alignas(Span<W>) Carry {
+  W before, after;
+  __device__ static Carry none() { return {one<W>(), W{}}; }
+  __device__ Carry within(Scanned<Span<W>> rest) const {
+    return {before * rest.before.product, rest.after.pass(after)};
+  }
+};
+
+template <class W> struct Product {
+  W value;
+  __device__ static Product identity() { return {one<W>()}; }
+  __device__ Product then(Product next) const { return {value * next.value}; }
+};
+
+// A thread's elements of one tile. The gradient takes the place of out_grad.
+//
+// Wide values take twice the registers or more, so only a part of a run is wide at any time.
+template <class Tile> struct Piece {
+  using T = typename Tile::Element;
+  using W = Wide<T>;
+  static constexpr int RUN = Tile::run, PART = sizeof(W) > 8 ? 2 : 4, PARTS = (RUN - 1) / PART + 1;
+
+  typename Tile::Runs x, grad;
+  W part_products[PARTS];
+
+  __device__ Piece(const Tile& tile, const T* all_x, const T* out_grad) {
+    tile.load(all_x, one<T>(), x, out_grad, T{}, grad);
+  }
+
+  // Call it once for a round, before differentiate().
+  __device__ Span<W> summarise(int round, bool exclusive) {
+    T(&g)[RUN] = grad[round];
+    T shifted_out{};
+    if (exclusive) {
+      shifted_out = g[0];
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) g[i] = i + 1 < RUN ? g[i + 1] : T{};
+    }
+    W own = widen(g[RUN - 1]);
+#pragma unroll
+    for (int i = RUN - 1; i >= 0; --i) {
+      const W factor = conjugate(widen(x[round][i]));
+      const bool part_end = i == RUN - 1 || i % PART == PART - 1;
+      part_products[i / PART] = part_end ? factor : factor * part_products[i / PART];
+      own = multiply_add(factor, own, widen(i ? g[i - 1] : shifted_out));
+    }
+    // From here on each one is the product up to its part's end.
+#pragma unroll
+    for (int part = 1; part < PARTS; ++part) {
+      part_products[part] = part_products[part - 1] * part_products[part];
+    }
+    return {part_products[PARTS - 1], own};
+  }
+
+  __device__ void differentiate(int round, Carry<W> carry) {
+    forget(x[round]);
+    forget(grad[round]);
+    W own = carry.after, next_factor;
+#pragma unroll
+    for (int part = PARTS - 1; part >= 0; --part) {
+      const int first = part * PART, size = RUN - first < PART ? RUN - first : PART;
+      W factors[PART], before[PART];
+      before[0] = part ? carry.before * part_products[part - 1] : carry.before;
+#pragma unroll
+      for (int i = 0; i < size; ++i) {
+        factors[i] = conjugate(widen(x[round][first + i]));
+        if (i) before[i] = before[i - 1] * factors[i - 1];
+      }
+#pragma unroll
+      for (int i = size - 1; i >= 0; --i) {
+        T& slot = grad[round][first + i];
+        own = first + i == RUN - 1 ? own + widen(slot) : multiply_add(next_factor, own, widen(slot));
+        next_factor = factors[i];
+        narrow(before[i] * own, slot);
+      }
+    }
+  }
+};
+
+#define TILE_KERNEL                                                         \
+  template <class Tile, class T = typename Tile::Element, class W = Wide<T>> \
+  __global__ __launch_bounds__(512, sizeof(W) > 8 ? 1 : 2)
+
+// Lanes that fit one tile: each element is read once.
+TILE_KERNEL void whole_lanes(const T* __restrict__ x, const T* __restrict__ out_grad,
+                             T* __restrict__ x_grad, Lanes lanes, int64 exclusive) {
+  const Tile tile(lanes, blockIdx.x, 0);
+  Piece<Tile> piece(tile, x, out_grad);
+#pragma unroll
+  for (int round = 0; round < Tile::rounds; ++round) {
+    const auto rest = team_scan(piece.summarise(round, exclusive));
+    piece.differentiate(round, {rest.before.product, rest.after.sum});
+  }
+  tile.store(x_grad, piece.grad);
+}
+
+// Longer lanes, when there are enough to fill the card. A block walks up its lanes for the
+// products, then back down for the gradient, so only x is read twice.
+TILE_KERNEL void walk_lanes(const T* __restrict__ x, const T* __restrict__ out_grad,
+                            T* __restrict__ x_grad, Lanes lanes, int64 exclusive, W* products) {
+  Carry<W> carry = Carry<W>::none();
+  for (int64 index = 0; index + 1 < lanes.tiles; ++index) {
+    const Tile tile(lanes, blockIdx.x, index);
+    typename Tile::Runs factors;
+    tile.load(x, one<T>(), factors);
+    Product<W> product = Product<W>::identity();
+#pragma unroll
+    for (T factor : factors[0]) product = product.then({conjugate(widen(factor))});
+    carry.before = carry.before * team_reduce(product).value;
+    if (tile.has_lane[0] && threadIdx.y == 0) {
+      products[index * lanes.count + tile.lane[0]] = carry.before;
+    }
+  }
+  __syncthreads();
+  for (int64 index = lanes.tiles - 1; index >= 0; --index) {
+    const Tile tile(lanes, blockIdx.x, index);
+    const bool first = index == 0 || !tile.has_lane[0];
+    carry.before = first ? one<W>() : products[(index - 1) * lanes.count + tile.lane[0]];
+    Piece<Tile> piece(tile, x, out_grad);
+    const Span<W> mine = piece.summarise(0, exclusive);
+    const auto rest = team_scan(mine);
+    const Carry<W> my_carry = carry.within(rest);
+    carry.after = rest.before.pass(mine.pass(my_carry.after));
+    piece.differentiate(0, my_carry);
+    tile.store(x_grad, piece.grad);
+  }
+}
+
+// A few huge lanes are spread over the card, a block to a tile. summarise_tiles writes each tile's
+// Span, join_spans and spans_to_carries turn those into Carries, and finish_tiles applies them.
+TILE_KERNEL void summarise_tiles(const T* __restrict__ x, const T* __restrict__ out_grad,
+                                 Lanes lanes, int64 exclusive, Span<W>* spans) {
+  const unsigned blocks = lanes.blocks, index = blockIdx.x / blocks;
+  const Tile tile(lanes, blockIdx.x % blocks, index);
+  const Span<W> span = team_reduce(Piece<Tile>(tile, x, out_grad).summarise(0, exclusive));
+  if (tile.has_lane[0] && threadIdx.y == 0) spans[index * lanes.count + tile.lane[0]] = span;
+}
+
+TILE_KERNEL void finish_tiles(const T* __restrict__ x, const T* __restrict__ out_grad,
+                              T* __restrict__ x_grad, Lanes lanes, int64 exclusive,
+                              const Carry<W>* __restrict__ carries) {
+  // Last tile first: what summarise_tiles read last is still in the cache.
+  const unsigned blocks = lanes.blocks, block = gridDim.x - 1 - blockIdx.x, index = block / blocks;
+  const Tile tile(lanes, block % blocks, index);
+  const Carry<W> carry =
+      tile.has_lane[0] ? carries[index * lanes.count + tile.lane[0]] : Carry<W>::none();
+  Piece<Tile> piece(tile, x, out_grad);
+  piece.differentiate(0, carry.within(team_scan(piece.summarise(0, exclusive))));
+  tile.store(x_grad, piece.grad);
+}
+
+// A thread's place in an array of (rows, lanes) Spans. A team takes a group of consecutive rows.
+struct SpanSlot {
+  int64 own, group;
+  bool exists;
+  __device__ SpanSlot(int64 rows, int64 lanes) {
+    const int64 lane = blockIdx.y * int64(blockDim.x) + threadIdx.x;
+    const int64 row = blockIdx.x * int64(blockDim.y) + threadIdx.y;
+    own = row * lanes + lane;
+    group = blockIdx.x * lanes + lane;
+    exists = lane < lanes && row < rows;
+  }
+};
+
+template <class T, class W = Wide<T>>
+__global__ void join_spans(const Span<W>* spans, int64 rows, int64 lanes, Span<W>* groups) {
+  const SpanSlot slot(rows, lanes);
+  const Span<W> total = team_reduce(slot.exists ? spans[slot.own] : Span<W>::identity());
+  if (slot.exists && threadIdx.y == 0) groups[slot.group] = total;
+}
+
+// In place. `groups` holds each group's Carry, and is null when there is only one.
+template <class T, class W = Wide<T>>
+__global__ void spans_to_carries(Span<W>* spans, int64 rows, int64 lanes, const Carry<W>* groups) {
+  const SpanSlot slot(rows, lanes);
+  const auto rest = team_scan(slot.exists ? spans[slot.own] : Span<W>::identity());
+  if (!slot.exists) return;
+  const Carry<W> carry = (groups ? groups[slot.group] : Carry<W>::none()).within(rest);
+  spans[slot.own] = {carry.before, carry.after};
+}
