@@ -1,7 +1,5 @@
 """One exception tree for the client, the service and the in-process kernels."""
 
-from typing import ClassVar
-
 
 class GradserveError(Exception):
     """Base of every error that gradserve raises.
@@ -12,7 +10,6 @@ class GradserveError(Exception):
 
     code: str = "internal_error"
     status: int | None = 500
-    retryable: ClassVar[bool] = False
 
     def __init__(
         self, detail: str, field: str | None = None, request_id: str | None = None
@@ -26,7 +23,8 @@ class GradserveError(Exception):
 class TransportError(GradserveError):
     """No answer came, or the one that came was not gradserve's."""
 
-    code, status = "transport_error", None
+    code = "transport_error"
+    status: int | None = None
 
 
 class MalformedBodyError(GradserveError):
@@ -74,19 +72,19 @@ class InvalidArgumentError(GradserveError, ValueError):
 class BusyError(GradserveError):
     """The server lacks room for the request just now."""
 
-    code, status, retryable = "busy", 503, True
+    code, status = "busy", 503
 
 
 class DrainingError(GradserveError):
     """The server is shutting down."""
 
-    code, status, retryable = "draining", 503, True
+    code, status = "draining", 503
 
 
 class DeviceLostError(GradserveError):
     """The server's GPU has failed."""
 
-    code, status, retryable = "device_lost", 503, True
+    code, status = "device_lost", 503
 
 
 class StoreFullError(GradserveError):

@@ -99,7 +99,7 @@ def _cast(field: str, numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
     if numbers.dtype.kind == "c" and dtype.kind != "c":
         raise _misfit(field, "complex numbers", dtype)
     try:
-        wide = numbers.astype({"i": dtype, "c": "c16"}.get(dtype.kind, "f8"))
+        wide = numbers.astype(dtype if dtype.kind == "i" else np.promote_types(dtype, "f8"))
     except (OverflowError, ValueError) as error:
         raise _misfit(field, "a number out of range", dtype) from error
     if dtype.kind == "i":

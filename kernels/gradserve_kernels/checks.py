@@ -35,7 +35,9 @@ def check_axis(field: str, value: object, rank: int) -> int:
 
 def check_dtypes(x: Tensor | None, out_grad: Tensor, supported: Sequence[DType]) -> DType:
     if x is not None and x.dtype != out_grad.dtype:
-        detail = f"out_grad is {NAMES[out_grad.dtype]} but x is {NAMES[x.dtype]}; give both one dtype"
+        detail = (
+            f"out_grad is {NAMES[out_grad.dtype]} but x is {NAMES[x.dtype]}; give both one dtype"
+        )
         raise InvalidArgumentError(detail, "out_grad")
     if out_grad.dtype not in supported:
         raise unsupported_dtype("out_grad" if x is None else "x", NAMES[out_grad.dtype], supported)
@@ -46,5 +48,7 @@ def check_result_shape(field: str, tensor: Tensor | None, *shapes: Shape) -> Non
     """`tensor`, if given, must have one of the shapes that the forward result can have."""
     if tensor is not None and tensor.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
-        detail = f"{field} has shape {list(tensor.shape)}; it must be the forward result's, {wanted}"
+        detail = (
+            f"{field} has shape {list(tensor.shape)}; it must be the forward result's, {wanted}"
+        )
         raise InvalidArgumentError(detail, field)

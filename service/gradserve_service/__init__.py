@@ -1,0 +1,1 @@
+"""The HTTP service. Its public face is the `gradserve` command and the routes."""

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import overload
 
 from gradserve_core.dtypes import BFLOAT16, DType
-from gradserve_kernels.cpu.threads import kernel
+from gradserve_kernels.cpu.threads import implements, kernel
 from gradserve_kernels.job import Array
 
 _BITS = {np.dtype("f2"): np.dtype("i2"), BFLOAT16: np.dtype("u2")}
@@ -53,8 +52,7 @@ def times(a: Any, b: Any) -> Any:
     return product
 
 
-# strict=False, or Numba objects that the lambdas lack the annotations.
-@overload(widen, strict=False)
+@implements(widen)
 def _widen(value: Any) -> Callable[[Any], Any]:
     if value == types.int16:
         return lambda value: _from_half_bits(value)
@@ -67,7 +65,7 @@ def _widen(value: Any) -> Callable[[Any], Any]:
     return lambda value: np.float64(value)
 
 
-@overload(narrow, strict=False)
+@implements(narrow)
 def _narrow(value: Any, array: Any) -> Callable[[Any, Any], Any]:
     if array.dtype == types.int16:
         return lambda value, array: _to_half_bits(value)

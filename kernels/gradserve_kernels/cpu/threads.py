@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,11 +25,19 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
 
 
+def implements(function: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Marks a chooser that, given argument types, returns what `function` is inside a kernel."""
+    # Not strict, or Numba objects that what is returned lacks the chooser's annotations.
+    return cast(Callable[[Function], Function], overload(function, strict=False))
+
+
 def in_parallel(work: Callable[..., None], items: int, elements: int, *arguments: object) -> None:
     """Calls `work(first, last, *arguments)` on ranges that together cover `range(items)`."""
     parts = max(1, min(THREADS, items, elements // ELEMENTS_PER_THREAD))
     others = [
-        _pool(os.getpid()).submit(work, items * part // parts, items * (part + 1) // parts, *arguments)
+        _pool(os.getpid()).submit(
+            work, items * part // parts, items * (part + 1) // parts, *arguments
+        )
         for part in range(1, parts)
     ]
     try:

@@ -65,6 +65,13 @@ def team_size(wanted: int, columns: int) -> int:
     return round_up(wanted, WARP // columns)
 
 
+def largest_team(room: int, columns: int) -> int:
+    """The greatest size up to `room` that team.cuh accepts."""
+    if room * columns < WARP:
+        return 1 << room.bit_length() - 1
+    return room - room % (WARP // columns)
+
+
 def team_shared_bytes(block: tuple[int, int, int], value_bytes: int) -> int:
     """The shared memory that team.cuh needs to exchange values of that size."""
     columns, team, groups = block

@@ -67,8 +67,12 @@ def scratch(size: int) -> Array:
     return cupy.empty(size, np.uint8)
 
 
+def limits() -> Limits:
+    return _limits(cupy.cuda.runtime.getDevice())
+
+
 @cache
-def limits_of(index: int) -> Limits:
+def _limits(index: int) -> Limits:
     attributes = cupy.cuda.Device(index).attributes
     return Limits(
         multiprocessors=attributes["MultiProcessorCount"],
@@ -89,6 +93,6 @@ def _compiled(kernel: Kernel, index: int) -> Any:
     code = source_text(kernel.source)
     module = cupy.RawModule(code=code, options=OPTIONS, name_expressions=[kernel.name])
     function = module.get_function(kernel.name)
-    spare = limits_of(index).shared_bytes - function.shared_size_bytes
+    spare = _limits(index).shared_bytes - function.shared_size_bytes
     function.max_dynamic_shared_size_bytes = spare
     return function

@@ -14,9 +14,14 @@ enum Access {
 // A C-ordered tensor seen as (count / stride, length, stride), and how it is cut up.
 struct Lanes {
   int64 count, length, stride, reverse;
-  int64 per_block, blocks, tiles;
+  int64 per_block, tiles;
   int64 stage_start, stage_bytes;
 };
+
+// Launch bounds for lanes held whole, and for cut ones, whose kernels need more registers.
+// Complex numbers need more again. scan_tiling.py keeps to these thread counts.
+#define WHOLE_LANE_BOUNDS(T) __launch_bounds__(sizeof(Wide<T>) > 8 ? 384 : 512, 2)
+#define CUT_LANE_BOUNDS(T) __launch_bounds__(256, sizeof(Wide<T>) > 8 ? 2 : 3)
 
 // One block's share: a stretch of RUN elements a thread, of ROUNDS lanes a team.
 template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
@@ -25,13 +30,26 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
   using Runs = T[ROUNDS][RUN];
   static constexpr int run = RUN, rounds = ROUNDS;
 
-  int64 lane[ROUNDS];
+  // A place for this tile of this thread's lane in an array of (tiles, lanes).
+  int64 slot[ROUNDS];
   bool has_lane[ROUNDS];
 
-  __device__ ScanTile(const Lanes& lanes, int64 block, int64 tile) : lanes(lanes) {
-    const int64 first_lane = block * lanes.per_block;
+  // Tile `index` of the block's own lanes.
+  __device__ static ScanTile own(const Lanes& lanes, int64 index) {
+    return {lanes, blockIdx.x * lanes.per_block, index};
+  }
+
+  // For a grid that shares out all tiles of all lanes. Strided tiles need not be of one index,
+  // so a block has no idle columns however few the lanes are.
+  __device__ static ScanTile spread(const Lanes& lanes, int64 block) {
+    const int column = ACCESS == STRIDED ? threadIdx.x : 0;
+    const int64 slot = block * lanes.per_block + column, index = slot / lanes.count;
+    return {lanes, slot - index * lanes.count - column, index};
+  }
+
+  __device__ ScanTile(const Lanes& lanes, int64 first_lane, int64 index) : lanes(lanes) {
     const int lanes_here = min(lanes.per_block, lanes.count - first_lane);
-    const int64 first = tile * (blockDim.y * RUN);
+    const int64 first = index * (blockDim.y * RUN);
     const int length_here = min(int64(blockDim.y * RUN), lanes.length - first);
     const int64 lowest = lanes.reverse ? lanes.length - first - length_here : first;
     const int skipped = threadIdx.y * RUN;
@@ -44,14 +62,15 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const unsigned local = threadIdx.x + blockDim.x * (threadIdx.z + blockDim.z * round);
-      lane[round] = first_lane + local;
-      has_lane[round] = local < lanes_here;
+      const int64 lane = first_lane + local;
+      slot[round] = index * lanes.count + lane;
+      has_lane[round] = local < lanes_here && length_here > 0;
       count[round] = has_lane[round] ? length_here - skipped : 0;
       if constexpr (ACCESS == VECTORS) {
         start[round] = int(local * length_here + position);
       } else if constexpr (ACCESS == STRIDED) {
-        const int64 slab = lane[round] / stride;
-        start[round] = lane[round] + (slab * (lanes.length - 1) + position) * stride;
+        const int64 slab = lane / stride;
+        start[round] = lane + (slab * (lanes.length - 1) + position) * stride;
       } else {
         const int slab = local / unsigned(stride);
         start[round] = int(local + (slab * (length_here - 1) + position) * int(stride));
@@ -106,8 +125,8 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
   Offset step, start[ROUNDS];
 
   // Placed as far off a vector boundary as `global` is, so that vectors line up on both sides.
-  __device__ T* stage(const T* global, int slot) const {
-    char* base = shared_memory + int(lanes.stage_start) + slot * int(lanes.stage_bytes);
+  __device__ T* stage(const T* global, int buffer) const {
+    char* base = shared_memory + int(lanes.stage_start) + buffer * int(lanes.stage_bytes);
     return reinterpret_cast<T*>(base) + misalignment(global);
   }
 
@@ -123,12 +142,12 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
     if (edge < extent) to[edge] = from[edge];
   }
 
-  __device__ const T* fetch(const T* tensor, int slot) const {
+  __device__ const T* fetch(const T* tensor, int buffer) const {
     const T* global = tensor + origin;
     if constexpr (ACCESS != STAGED) return global;
-    T* staged = stage(global, slot);
+    T* staged = stage(global, buffer);
     // An earlier tile of this block may still be in use.
-    if (slot == 0) __syncthreads();
+    if (buffer == 0) __syncthreads();
     copy_extent(staged, global, misalignment(global),
                 [](T* to, const T* from) { start_copy(to, from); });
     return staged;

@@ -1,11 +1,15 @@
-"""Cuts lanes into the tiles of scan_tile.cuh."""
+"""Cuts lanes into the tiles of scan_tile.cuh. The tables come from timings on an H100."""
 
+from collections import Counter
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gradserve_core.dtypes import DType
 from gradserve_kernels.cuda.launch import (
     VECTOR_BYTES,
     WARP,
     Limits,
+    largest_team,
     round_up,
     team_shared_bytes,
     team_size,
@@ -14,50 +18,32 @@ from gradserve_kernels.lanes import Lanes, ceil_div
 
 Access = Literal["VECTORS", "STRIDED", "STAGED"]
 
-CACHE_LINE = 128
-# The kernels' launch bound.
-MOST_THREADS = 512
 USUAL_THREADS = 256
-
-
-class Share(NamedTuple):
-    """What a thread holds: `run` consecutive elements of each of `rounds` lanes."""
-
-    run: int
-    rounds: int = 1
-
-
-def _shares(*pairs: tuple[int, int]) -> tuple[Share, ...]:
-    return tuple(Share(*pair) for pair in pairs)
-
-
-# By access and element size. The last is the one for lanes longer than a tile. Staged runs are
-# odd so that a warp's threads fall on different banks of shared memory.
-SHARES: dict[Access, dict[int, tuple[Share, ...]]] = {
-    "VECTORS": {
-        2: _shares((8, 2), (16, 1)),
-        4: _shares((4, 2), (8, 1), (16, 1)),
-        8: _shares((2, 2), (4, 1), (8, 1)),
-        16: _shares((2, 2), (4, 1)),
-    },
+# By element size: how many neighbouring lanes a warp takes, and so the least stride for STRIDED.
+COLUMNS = {2: 16, 4: 32, 8: 16, 16: 8}
+# By access and element size: (run, rounds). A thread holds `run` consecutive elements of each of
+# `rounds` lanes. The last pair is the one for lanes longer than a tile. Staged runs are odd so that
+# a warp's threads fall on different banks of shared memory.
+SHARES: dict[Access, dict[int, list[tuple[int, int]]]] = {
+    "VECTORS": {2: [(8, 2), (16, 1)], 4: [(4, 2), (8, 1), (16, 1)]},
     "STRIDED": {
-        2: _shares((2, 8), (4, 4), (8, 2), (16, 1)),
-        4: _shares((2, 4), (4, 2), (8, 1), (16, 1)),
-        8: _shares((2, 2), (4, 1), (8, 1)),
-        16: _shares((2, 2), (4, 1)),
+        2: [(2, 8), (4, 4), (8, 2), (16, 1)],
+        4: [(2, 4), (8, 1), (16, 1)],
+        8: [(2, 2), (4, 1), (8, 1)],
+        16: [(2, 2), (4, 1)],
     },
     "STAGED": {
-        2: _shares((3, 6), (5, 4), (9, 2), (17, 1)),
-        4: _shares((3, 4), (5, 2), (9, 1), (17, 1)),
-        8: _shares((3, 2), (5, 1), (9, 1)),
-        16: _shares((3, 1), (5, 1)),
+        2: [(3, 6), (5, 4), (9, 2), (17, 1)],
+        4: [(3, 4), (5, 2), (9, 1), (17, 1)],
+        8: [(3, 2), (5, 1), (9, 1)],
+        16: [(3, 1), (5, 1)],
     },
 }
 
 
 class Tiling(NamedTuple):
     access: Access
-    share: Share
+    share: tuple[int, int]
     block: tuple[int, int, int]
     lanes_per_block: int
     blocks: int
@@ -69,103 +55,109 @@ class Tiling(NamedTuple):
     def shared_bytes(self) -> int:
         return self.stage_start + 2 * self.stage_bytes
 
+    def spread_blocks(self, lanes: Lanes) -> int:
+        """The size of a grid for `ScanTile::spread`."""
+        return ceil_div(self.tiles * lanes.total, self.lanes_per_block)
+
     def fields(self, lanes: Lanes, reverse: bool) -> tuple[int, ...]:
         """The values of scan_tile.cuh's `Lanes`."""
-        cut = (self.lanes_per_block, self.blocks, self.tiles, self.stage_start, self.stage_bytes)
+        cut = (self.lanes_per_block, self.tiles, self.stage_start, self.stage_bytes)
         return (lanes.total, lanes.length, lanes.stride, reverse, *cut)
 
 
-def tile_type(element: str, access: Access, share: Share) -> str:
-    return f"ScanTile<{element}, {access}, {share.run}, {share.rounds}>"
+def tile_type(element: str, access: Access, share: tuple[int, int]) -> str:
+    return f"ScanTile<{element}, {access}, {share[0]}, {share[1]}>"
 
 
-def choose_tiling(
-    lanes: Lanes, itemsize: int, value_bytes: int, aligned: bool, limits: Limits
-) -> Tiling:
-    """The cheapest tiling that holds lanes whole, or else the one with the longest tiles.
+@dataclass(frozen=True)
+class Tiler:
+    """`value_bytes` is the size of what a team scans."""
 
-    `value_bytes` is the size of what a team scans; `aligned`, whether all tensors start on a
-    vector boundary.
-    """
-    access: Access
-    if lanes.stride == 1 and aligned and lanes.length * itemsize % VECTOR_BYTES == 0:
-        access, columns = "VECTORS", 1
-    elif lanes.stride < (side_by_side := min(WARP, CACHE_LINE // itemsize)):
-        access, columns = "STAGED", lanes.stride & -lanes.stride
-    else:
-        access, columns = "STRIDED", side_by_side
-    tilings = [
-        _fit(lanes, itemsize, value_bytes, access, share, columns, limits)
-        for share in SHARES[access][itemsize]
-    ]
-    whole = [tiling for tiling in tilings if tiling.tiles == 1]
-    return min(whole, key=_instructions_per_lane, default=tilings[-1])
+    lanes: Lanes
+    dtype: DType
+    value_bytes: int
+    limits: Limits
 
+    def choose(self, aligned: bool) -> Tiling:
+        """The cheapest tiling that holds lanes whole, or else one that cuts them.
 
-def _instructions_per_lane(tiling: Tiling) -> float:
-    columns, team, groups = tiling.block
-    scan_steps = (team - 1).bit_length() + columns * team // (4 * WARP)
-    per_thread = 60 + tiling.share.rounds * (20 + 16 * tiling.share.run + 20 * scan_steps)
-    return per_thread * columns * team * groups / tiling.lanes_per_block
+        `aligned` says that all tensors start on a vector boundary.
+        """
+        size, (_, length, stride) = self.dtype.itemsize, self.lanes
+        access: Access
+        if stride >= COLUMNS[size]:
+            access, widths = "STRIDED", [COLUMNS[size], 32 if size == 2 else COLUMNS[size] // 2]
+        elif stride == 1 and size <= 4 and aligned and length * size % VECTOR_BYTES == 0:
+            access, widths = "VECTORS", [1]
+        else:
+            access, widths = "STAGED", [stride & -stride]
+        shares = SHARES[access][size]
+        # These thread counts are the launch bounds in scan_tile.cuh.
+        threads = 384 if self.dtype.kind == "c" else 512
+        tilings = [
+            self._tile(access, share, width, threads) for share in shares for width in widths
+        ]
+        whole = [
+            tiling
+            for tiling in tilings
+            if tiling.tiles == 1 and tiling.shared_bytes <= self.limits.shared_bytes
+        ]
+        if whole:
+            return min(whole, key=self._cost_per_lane)
+        return self._tile(access, shares[-1], widths[0], 128 if stride == 1 else 256, cut=True)
 
+    def _tile(
+        self, access: Access, share: tuple[int, int], columns: int, threads: int, cut: bool = False
+    ) -> Tiling:
+        (run, rounds), (_, length, stride) = share, self.lanes
+        # A staged tile is one stretch of memory, so it takes a slab's lanes together.
+        together = stride if access == "STAGED" else 1
+        room = min(threads, self.limits.block_threads) // round_up(together, columns)
+        tiles = ceil_div(length, largest_team(room, columns) * run)
+        team = team_size(ceil_div(length, tiles * run), columns)
+        if team == 1:
+            columns = WARP
 
-def _fit(
-    lanes: Lanes,
-    itemsize: int,
-    value_bytes: int,
-    access: Access,
-    share: Share,
-    columns: int,
-    limits: Limits,
-) -> Tiling:
-    threads = min(MOST_THREADS, limits.block_threads)
-    while True:
-        tiling = tile(lanes, itemsize, value_bytes, access, share, columns, threads, limits)
-        if tiling.shared_bytes <= limits.shared_bytes:
-            return tiling
-        threads //= 2
+        span, groups = columns * team, ceil_div(together, columns)
+        if not cut:
+            groups *= max(1, min(USUAL_THREADS // span, self.limits.block_depth) // groups)
+        groups = round_up(groups, ceil_div(WARP, span))
+        capacity = columns * groups * rounds
+        per_block = together if cut and access != "STRIDED" else capacity - capacity % together
 
+        block = (columns, team, groups)
+        staged = per_block * min(length, team * run) * self.dtype.itemsize
+        return Tiling(
+            access,
+            share,
+            block,
+            per_block,
+            blocks=ceil_div(self.lanes.total, per_block),
+            tiles=tiles,
+            stage_start=round_up(team_shared_bytes(block, self.value_bytes), VECTOR_BYTES),
+            stage_bytes=round_up(staged, VECTOR_BYTES) + VECTOR_BYTES if access == "STAGED" else 0,
+        )
 
-def tile(
-    lanes: Lanes,
-    itemsize: int,
-    value_bytes: int,
-    access: Access,
-    share: Share,
-    columns: int,
-    threads: int,
-    limits: Limits,
-) -> Tiling:
-    # A staged tile is one stretch of memory, so it takes a slab's lanes together.
-    together = lanes.stride if access == "STAGED" else 1
-    fewest_groups = ceil_div(together, columns)
-    room = threads // (columns * fewest_groups)
-    in_warp = WARP // columns
-    largest_team = room - room % in_warp if room >= in_warp else 1 << room.bit_length() - 1
-    team = min(team_size(ceil_div(lanes.length, share.run), columns), largest_team)
-    tiles = ceil_div(lanes.length, team * share.run)
-    if team == 1:
-        columns = WARP
-    span = columns * team
+    def _cost_per_lane(self, tiling: Tiling) -> float:
+        """In instructions, roughly."""
+        (columns, team, groups), (run, rounds) = tiling.block, tiling.share
+        per_element = 16
+        if tiling.access == "STAGED":
+            per_element += 3 * self._bank_conflicts(tiling)
+        elif tiling.access == "STRIDED":
+            per_element += 1024 // (columns * self.dtype.itemsize)
+        scan_steps = (team - 1).bit_length() + columns * team // (4 * WARP)
+        per_thread = 60 + rounds * (20 + per_element * run + 20 * scan_steps)
+        return per_thread * columns * team * groups / tiling.lanes_per_block
 
-    groups = ceil_div(together, columns)
-    if tiles == 1:
-        groups *= max(1, min(USUAL_THREADS // span, limits.block_depth) // groups)
-    groups = round_up(groups, ceil_div(WARP, span))
-    capacity = columns * groups * share.rounds
-    lanes_per_block = capacity - capacity % together
-    if tiles > 1 and access != "STRIDED":
-        lanes_per_block = together
-
-    block = (columns, team, groups)
-    staged = lanes_per_block * min(lanes.length, team * share.run) * itemsize
-    return Tiling(
-        access,
-        share,
-        block,
-        lanes_per_block,
-        blocks=ceil_div(lanes.total, lanes_per_block),
-        tiles=tiles,
-        stage_start=round_up(team_shared_bytes(block, value_bytes), VECTOR_BYTES),
-        stage_bytes=round_up(staged, VECTOR_BYTES) + VECTOR_BYTES if access == "STAGED" else 0,
-    )
+    def _bank_conflicts(self, tiling: Tiling) -> int:
+        """The most words that the first warp asks of one bank at once."""
+        (columns, team, _), (_, length, stride) = tiling.block, self.lanes
+        words = set()
+        for thread in range(WARP):
+            rest, column = divmod(thread, columns)
+            group, place = divmod(rest, team)
+            slab, lane = divmod(group * columns + column, stride)
+            offset = (slab * length + place * tiling.share[0]) * stride + lane
+            words.add(offset * self.dtype.itemsize // 4)
+        return max(Counter(word % WARP for word in words).values())

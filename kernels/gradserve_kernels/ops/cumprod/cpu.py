@@ -48,7 +48,10 @@ def _spans_to_carries(spans: Array) -> None:
         for tile in range(tiles - 1, -1, -1):
             for column in range(stride):
                 at = (slab, tile, column)
-                sums[at], carry[column] = carry[column], sums[at] + times(products[at], carry[column])
+                sums[at], carry[column] = (
+                    carry[column],
+                    sums[at] + times(products[at], carry[column]),
+                )
         carry[:] = 1
         for tile in range(tiles):
             for column in range(stride):
@@ -103,7 +106,9 @@ def _one_by_one(
                 # Unsigned, so that Numba skips its test for a negative index.
                 at = np.uint64(start + column + row * step)
                 factor = widen(x[at]).conjugate()
-                own[np.uint64(row)], after = _step_back(factor, widen(out_grad[at]), after, exclusive)
+                own[np.uint64(row)], after = _step_back(
+                    factor, widen(out_grad[at]), after, exclusive
+                )
                 if not finish:
                     before = times(before, factor)
             if not finish:

@@ -1,14 +1,13 @@
 """Launches cumprod's kernels."""
 
-from gradserve_kernels.cuda.runtime import aligned, limits_of, scratch, start
+from gradserve_kernels.cuda.runtime import aligned, limits, scratch, start
 from gradserve_kernels.job import Array
 from gradserve_kernels.ops.cumprod import Scan
 from gradserve_kernels.ops.cumprod.plan import plan
 
 
 def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
-    limits = limits_of(x.device.id)
-    chosen = plan(scan.lanes, scan.reverse, x.dtype, aligned(x, out_grad, x_grad), limits)
+    chosen = plan(scan.lanes, scan.reverse, x.dtype, aligned(x, out_grad, x_grad), limits())
     buffers = [scratch(size) for size in chosen.scratch]
     options = (chosen.lanes, int(scan.exclusive))
     if chosen.regime == "spread":

@@ -94,14 +94,12 @@ template <class Tile> struct Piece {
   }
 };
 
-#define TILE_KERNEL                                                         \
-  template <class Tile, class T = typename Tile::Element, class W = Wide<T>> \
-  __global__ __launch_bounds__(512, sizeof(W) > 8 ? 1 : 2)
-
 // Lanes that fit one tile: each element is read once.
-TILE_KERNEL void whole_lanes(const T* __restrict__ x, const T* __restrict__ out_grad,
-                             T* __restrict__ x_grad, Lanes lanes, int64 exclusive) {
-  const Tile tile(lanes, blockIdx.x, 0);
+template <class Tile, class T = typename Tile::Element>
+__global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
+    const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
+    int64 exclusive) {
+  const Tile tile = Tile::own(lanes, 0);
   Piece<Tile> piece(tile, x, out_grad);
 #pragma unroll
   for (int round = 0; round < Tile::rounds; ++round) {
@@ -113,26 +111,25 @@ TILE_KERNEL void whole_lanes(const T* __restrict__ x, const T* __restrict__ out_
 
 // Longer lanes, when there are enough to fill the card. A block walks up its lanes for the
 // products, then back down for the gradient, so only x is read twice.
-TILE_KERNEL void walk_lanes(const T* __restrict__ x, const T* __restrict__ out_grad,
-                            T* __restrict__ x_grad, Lanes lanes, int64 exclusive, W* products) {
+template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
+__global__ CUT_LANE_BOUNDS(T) void walk_lanes(
+    const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
+    int64 exclusive, W* products) {
   Carry<W> carry = Carry<W>::none();
   for (int64 index = 0; index + 1 < lanes.tiles; ++index) {
-    const Tile tile(lanes, blockIdx.x, index);
+    const Tile tile = Tile::own(lanes, index);
     typename Tile::Runs factors;
     tile.load(x, one<T>(), factors);
     Product<W> product = Product<W>::identity();
 #pragma unroll
     for (T factor : factors[0]) product = product.then({conjugate(widen(factor))});
     carry.before = carry.before * team_reduce(product).value;
-    if (tile.has_lane[0] && threadIdx.y == 0) {
-      products[index * lanes.count + tile.lane[0]] = carry.before;
-    }
+    if (tile.has_lane[0] && threadIdx.y == 0) products[tile.slot[0]] = carry.before;
   }
   __syncthreads();
   for (int64 index = lanes.tiles - 1; index >= 0; --index) {
-    const Tile tile(lanes, blockIdx.x, index);
-    const bool first = index == 0 || !tile.has_lane[0];
-    carry.before = first ? one<W>() : products[(index - 1) * lanes.count + tile.lane[0]];
+    const Tile tile = Tile::own(lanes, index);
+    carry.before = index && tile.has_lane[0] ? products[tile.slot[0] - lanes.count] : one<W>();
     Piece<Tile> piece(tile, x, out_grad);
     const Span<W> mine = piece.summarise(0, exclusive);
     const auto rest = team_scan(mine);
@@ -145,22 +142,22 @@ TILE_KERNEL void walk_lanes(const T* __restrict__ x, const T* __restrict__ out_g
 
 // A few huge lanes are spread over the card, a block to a tile. summarise_tiles writes each tile's
 // Span, join_spans and spans_to_carries turn those into Carries, and finish_tiles applies them.
-TILE_KERNEL void summarise_tiles(const T* __restrict__ x, const T* __restrict__ out_grad,
-                                 Lanes lanes, int64 exclusive, Span<W>* spans) {
-  const unsigned blocks = lanes.blocks, index = blockIdx.x / blocks;
-  const Tile tile(lanes, blockIdx.x % blocks, index);
+template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
+__global__ __launch_bounds__(256, sizeof(W) > 8 ? 3 : 4) void summarise_tiles(
+    const T* __restrict__ x, const T* __restrict__ out_grad, Lanes lanes, int64 exclusive,
+    Span<W>* spans) {
+  const Tile tile = Tile::spread(lanes, blockIdx.x);
   const Span<W> span = team_reduce(Piece<Tile>(tile, x, out_grad).summarise(0, exclusive));
-  if (tile.has_lane[0] && threadIdx.y == 0) spans[index * lanes.count + tile.lane[0]] = span;
+  if (tile.has_lane[0] && threadIdx.y == 0) spans[tile.slot[0]] = span;
 }
 
-TILE_KERNEL void finish_tiles(const T* __restrict__ x, const T* __restrict__ out_grad,
-                              T* __restrict__ x_grad, Lanes lanes, int64 exclusive,
-                              const Carry<W>* __restrict__ carries) {
+template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
+__global__ CUT_LANE_BOUNDS(T) void finish_tiles(
+    const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
+    int64 exclusive, const Carry<W>* __restrict__ carries) {
   // Last tile first: what summarise_tiles read last is still in the cache.
-  const unsigned blocks = lanes.blocks, block = gridDim.x - 1 - blockIdx.x, index = block / blocks;
-  const Tile tile(lanes, block % blocks, index);
-  const Carry<W> carry =
-      tile.has_lane[0] ? carries[index * lanes.count + tile.lane[0]] : Carry<W>::none();
+  const Tile tile = Tile::spread(lanes, gridDim.x - 1 - blockIdx.x);
+  const Carry<W> carry = tile.has_lane[0] ? carries[tile.slot[0]] : Carry<W>::none();
   Piece<Tile> piece(tile, x, out_grad);
   piece.differentiate(0, carry.within(team_scan(piece.summarise(0, exclusive))));
   tile.store(x_grad, piece.grad);

@@ -16,12 +16,12 @@ from gradserve_kernels.cuda.launch import (
     power_of_two_above,
     team_shared_bytes,
 )
-from gradserve_kernels.cuda.scan_tiling import SHARES, Tiling, choose_tiling, tile_type
+from gradserve_kernels.cuda.scan_tiling import SHARES, Tiler, Tiling, tile_type
 from gradserve_kernels.lanes import Lanes, ceil_div
 
 SOURCE = Path(__file__).with_name("kernel.cu")
-# Walking pays once this many blocks to a multiprocessor keep memory busy, or if the walk is short.
-WALK_BLOCKS = 2
+# With fewer blocks to a multiprocessor than this, the last long walks leave the card half idle.
+WALK_BLOCKS = 6
 SHORT_WALK = 4
 SPAN_THREADS = 512
 
@@ -48,18 +48,15 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limits) -> Plan:
-    tiling = choose_tiling(lanes, dtype.itemsize, 2 * _wide_bytes(dtype), aligned, limits)
+    tiling = Tiler(lanes, dtype, 2 * _wide_bytes(dtype), limits).choose(aligned)
     regime: Regime = "spread"
     if tiling.tiles == 1:
         regime = "whole"
     elif tiling.tiles <= SHORT_WALK or tiling.blocks >= WALK_BLOCKS * limits.multiprocessors:
         regime = "walk"
-    return plan_as(regime, tiling, lanes, reverse, dtype)
 
-
-def plan_as(regime: Regime, tiling: Tiling, lanes: Lanes, reverse: bool, dtype: DType) -> Plan:
     tile = tile_type(NAMES[dtype], tiling.access, tiling.share)
-    grid = (tiling.blocks * (tiling.tiles if regime == "spread" else 1),)
+    grid = (tiling.spread_blocks(lanes) if regime == "spread" else tiling.blocks,)
     launches = tuple(
         Launch(Kernel(SOURCE, f"{name}<{tile}>"), grid, tiling.block, tiling.shared_bytes)
         for name in _TILE_KERNELS[regime]
@@ -78,7 +75,7 @@ def all_kernels() -> Iterator[Kernel]:
     for dtype in DTYPES:
         yield from _span_kernels(dtype)
         for access, by_size in SHARES.items():
-            shares = by_size[dtype.itemsize]
+            shares = by_size.get(dtype.itemsize, [])
             for regime, names in _TILE_KERNELS.items():
                 for share in shares if regime == "whole" else shares[-1:]:
                     tile = tile_type(NAMES[dtype], access, share)
@@ -97,7 +94,9 @@ def _wide_bytes(dtype: DType) -> int:
 
 
 def _span_kernels(dtype: DType) -> list[Kernel]:
-    return [Kernel(SOURCE, f"{name}<{NAMES[dtype]}>") for name in ("join_spans", "spans_to_carries")]
+    return [
+        Kernel(SOURCE, f"{name}<{NAMES[dtype]}>") for name in ("join_spans", "spans_to_carries")
+    ]
 
 
 def _levels(rows: int, lanes: int, dtype: DType) -> Iterator[Level]:
@@ -106,5 +105,7 @@ def _levels(rows: int, lanes: int, dtype: DType) -> Iterator[Level]:
     shared_bytes = team_shared_bytes(block, 2 * _wide_bytes(dtype))
     while rows > 1:
         grid = (ceil_div(rows, block[1]), ceil_div(lanes, columns))
-        yield Level(rows, *(Launch(each, grid, block, shared_bytes) for each in _span_kernels(dtype)))
+        yield Level(
+            rows, *(Launch(each, grid, block, shared_bytes) for each in _span_kernels(dtype))
+        )
         rows = grid[0]

@@ -1,0 +1,37 @@
+# Targets: cuda (the default) and cpu.
+FROM python:3.12-slim AS cpu
+
+WORKDIR /opt/gradserve
+COPY pyproject.toml README.md ./
+COPY client client
+COPY core core
+COPY kernels kernels
+COPY service service
+RUN pip install --no-cache-dir './[server]' \
+    && useradd --uid 10001 --create-home gradserve \
+    && install -d -o gradserve /var/cache/gradserve
+
+ENV GRADSERVE_HOST=0.0.0.0 \
+    GRADSERVE_PORT=8000 \
+    GRADSERVE_DEVICE=cpu \
+    CUPY_CACHE_DIR=/var/cache/gradserve/cuda \
+    NUMBA_CACHE_DIR=/var/cache/gradserve/cpu
+USER 10001
+VOLUME /var/cache/gradserve
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
+    CMD ["python", "-c", "import os, http.client as h; c = h.HTTPConnection('127.0.0.1', int(os.environ['GRADSERVE_PORT'])); c.request('GET', '/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
+ENTRYPOINT ["gradserve"]
+CMD ["serve"]
+
+# The CUDA runtime and its compiler, NVRTC, come as NVIDIA's wheels, which are a fraction of a CUDA
+# base image. The NVIDIA Container Toolkit mounts the driver.
+FROM cpu AS cuda
+
+ARG CUDA=cuda13
+USER 0
+RUN pip install --no-cache-dir "./[server,${CUDA}]"
+USER 10001
+ENV GRADSERVE_DEVICE=cuda \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+# cuda12 or cuda13, after the driver. Empty where there is none.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+# The tests compile every kernel even without a GPU, except on macOS, which has no compiler.
+TEST_CUDA = $(or $(CUDA),$(if $(filter Darwin,$(shell uname)),,cuda13))
+extras = $(addprefix $(VENV)/has-,$(1))
+
+.PHONY: serve test lint openapi benchmark
+.NOTPARALLEL:
+
+serve: $(call extras,server $(CUDA))
+	$(BIN)/gradserve serve $(ARGS)
+
+test: $(call extras,server test $(TEST_CUDA))
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
+
+lint: $(call extras,server lint)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+openapi: $(call extras,server)
+	$(BIN)/python openapi/generate.py
+
+benchmark: $(call extras,server benchmark $(CUDA))
+	$(if $(CUDA),$(BIN)/pip install --quiet 'jax[$(CUDA)]')
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradserve needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@

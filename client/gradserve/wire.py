@@ -1,0 +1,134 @@
+"""The msgpack form of tensors, written and read without copying their bytes. Not public."""
+
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError, TooLargeError, quote
+
+MSGPACK = "application/msgpack"
+PROBLEM = "application/problem+json"
+ALIGNMENT = 16
+MOST_TENSOR_BYTES = 2**32 - 1
+# HTTP libraries copy what a socket did not take at once, so they get slices no larger than this.
+SLICE_BYTES = 512 * 1024
+
+_pack = msgspec.msgpack.encode
+
+
+class Body:
+    """A map of tensors and options as msgpack. Large tensors stay views of the caller's arrays."""
+
+    def __init__(self, tensors: Mapping[str, NDArray[Any]], **options: object) -> None:
+        self.size = 0
+        self._parts: list[bytearray | memoryview] = []
+        self._add(b"\xde" + (len(tensors) + len(options)).to_bytes(2))
+        for name, value in options.items():
+            self._add(_pack(name) + _pack_option(name, value))
+        for name, array in tensors.items():
+            self._add_tensor(name, array)
+
+    def slices(self) -> Iterator[memoryview]:
+        for part in self._parts:
+            view = memoryview(part)
+            for start in range(0, len(view), SLICE_BYTES):
+                yield view[start : start + SLICE_BYTES]
+
+    async def async_slices(self) -> AsyncIterator[memoryview]:
+        for piece in self.slices():
+            yield piece
+
+    def _add_tensor(self, name: str, array: NDArray[Any]) -> None:
+        if array.nbytes > MOST_TENSOR_BYTES:
+            detail = f"{name} has {array.nbytes:,} bytes; msgpack carries under 4 GiB a tensor"
+            raise TooLargeError(detail, name)
+        # By hand, since a packer would copy the data: 0x84 opens a map of four, 0xc6 a long bin.
+        pieces = ("dtype", NAMES[array.dtype], "shape", array.shape, "pad")
+        head = _pack(name) + b"\x84" + b"".join(map(_pack, pieces))
+        tail = _pack("data") + b"\xc6" + array.nbytes.to_bytes(4)
+        pad = -(self.size + len(head) + len(_pack(b"")) + len(tail)) % ALIGNMENT
+        self._add(head + _pack(bytes(pad)) + tail)
+        self._add(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _add(self, data: bytes | memoryview) -> None:
+        self.size += len(data)
+        if len(data) >= SLICE_BYTES // 8:
+            self._parts.append(memoryview(data))
+        elif self._parts and isinstance(self._parts[-1], bytearray):
+            self._parts[-1] += data
+        else:
+            self._parts.append(bytearray(data))
+
+
+class Inbox:
+    """Gathers a body in one aligned buffer. `expected` is a hint: the buffer grows if need be."""
+
+    def __init__(self, expected: int) -> None:
+        self.size = 0
+        self._buffer = np.empty(expected, np.uint8).data
+
+    def add(self, chunk: bytes) -> None:
+        end = self.size + len(chunk)
+        if end > len(self._buffer):
+            larger = np.empty(2 * end, np.uint8).data
+            larger[: self.size] = self.view()
+            self._buffer = larger
+        self._buffer[self.size : end] = chunk
+        self.size = end
+
+    def view(self) -> memoryview:
+        return self._buffer[: self.size]
+
+
+def _pack_option(name: str, value: object) -> bytes:
+    try:
+        return _pack(value, enc_hook=_plain)
+    except (TypeError, OverflowError, UnicodeError) as error:
+        raise InvalidArgumentError(f"{name} cannot be {quote(value)}", name) from error
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError
+
+
+def dtype_named(field: str, name: str) -> DType:
+    if name not in SPELLINGS:
+        raise unsupported_dtype(field, name)
+    return SPELLINGS[name]
+
+
+def view_tensor(field: str, dtype: DType, shape: list[int], data: memoryview) -> NDArray[Any]:
+    """An array over `data`, which need not be aligned."""
+    needed = math.prod(check_shape(field, shape)) * dtype.itemsize
+    if needed != len(data):
+        detail = f"{field} has {len(data):,} bytes, but {NAMES[dtype]} {shape} takes {needed:,}"
+        raise InvalidArgumentError(detail, field)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str
+    shape: list[int]
+    data: memoryview
+
+
+_reply_decoder = msgspec.msgpack.Decoder(dict[str, _Tensor])
+
+
+def decode_tensors(body: memoryview) -> dict[str, NDArray[Any]]:
+    """A reply's tensors, as writable and aligned arrays: views of `body` where those are both."""
+    return {
+        name: np.require(
+            view_tensor(name, dtype_named(name, t.dtype), t.shape, t.data), None, ["A", "W"]
+        )
+        for name, t in _reply_decoder.decode(body).items()
+    }

@@ -1,0 +1,3 @@
+from gradserve_service.cli import main
+
+main(prog_name="gradserve")

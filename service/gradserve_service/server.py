@@ -1,0 +1,26 @@
+"""Runs the app in this process, on uvicorn."""
+
+import logging
+
+import click
+import uvicorn
+
+from gradserve_kernels.devices import DeviceUnavailableError, open_device
+from gradserve_service.app import create_app
+from gradserve_service.settings import Limits
+
+# Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
+KEEP_ALIVE_SECONDS = 75
+
+log = logging.getLogger("gradserve")
+
+
+def run(host: str, port: int, device_name: str, limits: Limits) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
+    try:
+        device = open_device(device_name)
+    except DeviceUnavailableError as error:
+        raise click.ClickException(f"cannot use that device: {error}") from error
+    log.info("Computing on %s (%s)", device.name, device.description)
+    app = create_app(device, limits)
+    uvicorn.run(app, host=host, port=port, log_config=None, timeout_keep_alive=KEEP_ALIVE_SECONDS)

@@ -1,0 +1,69 @@
+"""Tests that take `device` run once on the CPU and once on CUDA, which skips without a GPU."""
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gradserve import Client
+from gradserve_kernels.devices import DeviceUnavailableError, open_device
+from servers import running_server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where CUDA tests would skip")
+
+
+@pytest.fixture(scope="session")
+def cupy(pytestconfig):
+    try:
+        open_device("cuda")
+    except DeviceUnavailableError as error:
+        (pytest.fail if pytestconfig.getoption("require_gpu") else pytest.skip)(f"no GPU: {error}")
+    import cupy
+
+    # Exact allocations, so that compute-sanitizer sees an overrun that the pool would hide.
+    cupy.cuda.set_allocator(None)
+    return cupy
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def server(device):
+    with running_server("--device", device) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with Client(server.url) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=120) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def place(device, request):
+    """Moves a NumPy array to the device under test."""
+    if device == "cpu":
+        return lambda array: array
+    return request.getfixturevalue("cupy").asarray
