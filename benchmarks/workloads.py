@@ -45,7 +45,7 @@ class Workload:
     def inputs(self, device):
         noise = torch.randn(self.shape, device=device)
         # Products along a lane stay near 1, as they do wherever their gradient is of use.
-        x = torch.exp(noise / math.sqrt(self.length)) * torch.sign(torch.randn_like(noise))
+        x = torch.exp(noise / math.sqrt(self.length)).copysign(torch.randn_like(noise))
         if self.zero_share:
             x *= torch.rand_like(x) >= self.zero_share
         return [x.to(self.dtype)]

@@ -13,12 +13,14 @@ pytestmark = [pytest.mark.cuda, pytest.mark.huge, pytest.mark.xdist_group("one a
 CHUNK = 2**26
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cupy(cupy):
     if cupy.cuda.Device().mem_info[0] < 40e9:
         pytest.skip("needs 40 GB of free GPU memory")
-    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
         yield cupy
+    pool.free_all_blocks()
 
 
 def hashed(cupy, shape, expression):
