@@ -18,9 +18,8 @@ LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33, 128, 257, 700, 1100, 2200, 40
 
 
 def cumprod_kernels(plan):
-    joins = [level.join for level in plan.levels[:-1]]
-    carries = [level.to_carries for level in plan.levels]
-    return {launch.kernel for launch in (*plan.launches, *joins, *carries)}
+    levels = [plan.to_carries, plan.join][: len(plan.levels)]
+    return {launch.kernel for launch in plan.launches} | set(levels)
 
 
 @cache

@@ -44,7 +44,7 @@ def test_arrays_as_users_hold_them(client, held):
         (range(2, 4), np.array([1, 10], "int32"), "int32", [31, 20]),
         (np.array([2, 3], "bfloat16"), [1, np.float64(10)], "bfloat16", [31, 20]),
         ([2, 3j], [1, 10], "complex128", [1 - 30j, 20]),
-        ([np.array([2]), np.array([3])], [[1], [10]], "float64", [[31], [20]]),
+        ([np.array([2]), np.array([3])], [[1], [2**53]], "int64", [[3 * 2**53 + 1], [2**54]]),
     ],
 )
 def test_lists_take_the_dtype_of_the_array_beside_them(client, x, out_grad, dtype, expected):
@@ -93,6 +93,8 @@ def test_a_refusal_carries_the_servers_words(client):
     [
         ({"x": GRID.astype("uint8")}, "x", "'uint8'"),
         ({"x": np.ma.masked_equal(GRID, 0)}, "x", "masked"),
+        ({"x": [GRID[0], np.ma.masked_equal(GRID[1], 0)]}, "x", "masked"),
+        ({"x": [1j, 10**400]}, "x", "out of range"),
         ({"x": None}, "x", "not NoneType"),
         ({"out_grad": [[1j] * 3] * 2}, "out_grad", "complex"),
         ({"axis": object()}, "axis", "cannot be"),
@@ -180,6 +182,8 @@ def test_no_answer(listening, says):
 def test_a_bad_url_or_key_is_named_at_once():
     with pytest.raises(gradserve.InvalidArgumentError, match="must look like http://"):
         Client("localhost:8000")
+    with pytest.raises(gradserve.InvalidArgumentError, match="or None"):
+        Client(timeout=float("inf"))
     with pytest.raises(gradserve.InvalidArgumentError, match="newline") as caught:
         Client(api_key="secret\n")
     assert "secret" not in str(caught.value)

@@ -64,6 +64,15 @@ def test_every_launch_regime(client, dtype):
         assert client.cumprod_grad(x, out_grad, **options).tobytes() == got.tobytes()
 
 
+@pytest.mark.parametrize(("dtype", "factor"), [("float64", 0.9999), ("complex128", 0.9999j + 0.01)])
+@pytest.mark.parametrize("shape", [(400_000,), (200_000, 8)])
+def test_equal_factors_do_not_pile_up_equal_rounding_errors(client, dtype, factor, shape):
+    x, out_grad = np.full(shape, factor, dtype), np.zeros(shape, dtype)
+    out_grad[-1] = 1
+    got = client.cumprod_grad(x, out_grad, axis=0)
+    assert_right(got, reference.cumprod(x, out_grad, 0), dtype)
+
+
 def test_enough_long_lanes_to_fill_a_gpu(client):
     rng, shape = np.random.default_rng(5), (1, 700, 256)
     x, out_grad = factors(rng, shape, "float32", 700), normal(rng, shape, "float32")

@@ -41,7 +41,7 @@ def assert_launchable(launch, limits):
 )
 def test_cumprod_plans_fit_the_device_with_under_5_percent_scratch(lanes, dtype, aligned, limits):
     plan = cumprod.plan(lanes, False, dtype, aligned, limits)
-    for launch in (*plan.launches, *(level.to_carries for level in plan.levels)):
+    for launch in (*plan.launches, *(level.launch(plan.join) for level in plan.levels)):
         assert_launchable(launch, limits)
     most_threads = 256 if plan.regime != "whole" else 384 if dtype.kind == "c" else 512
     assert math.prod(plan.tiling.block) <= most_threads

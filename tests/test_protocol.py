@@ -51,6 +51,7 @@ def test_a_chunked_body(http):
     ("x", "out_grad", "reply"),
     [
         ([3, 0, 5, 2], [1, 1, 1, 1], tensor([4], [1, 48, 0, 0], "float64")),
+        (5, "NaN", tensor([], ["NaN"], "float64")),
         (5, 3, tensor([], [3], "float64")),
         (tensor([2, 1], [[2], [3]], "bfloat16"), [[1], [5]], tensor([2, 1], [16, 10], "bfloat16")),
         (
@@ -106,6 +107,7 @@ INVALID = {
     "ragged list": (SCAN | {"x": [[1, 2], [3]]}, "x", "ragged"),
     "null in a list": (SCAN | {"x": [1, None, 3, 4]}, "x", "None"),
     "list against its shape": (SCAN | {"x": tensor([2, 3], [[1, 2]] * 3)}, "x", "[3, 2]"),
+    "empty against its shape": (SCAN | {"x": tensor([0, 5], [[], []])}, "x", "[2, 0]"),
     "fraction as an integer": (SCAN | {"x": tensor([1], [0.5], "int32")}, "x", "fraction"),
     "integer out of range": (SCAN | {"x": tensor([1], [2**31], "int32")}, "x", "out of range"),
     "half out of range": (SCAN | {"x": tensor([1], [1e6], "float16")}, "x", "out of range"),
@@ -130,7 +132,7 @@ MALFORMED = {
     "trailing bytes": (pack(SCAN) + b"\0", "msgpack", "trailing"),
     "not a map": (msgpack.packb([1]), "msgpack", "one msgpack map"),
     "deep nesting": (b"\x81\xa1x" + b"\x91" * 200_000, "msgpack", "too deeply"),
-    "single quotes": (b"{'x': 1}", "json", "one JSON map"),
+    "single quotes": (b"{'x': 1}", "json", "one UTF-8 JSON map"),
     "bare NaN": (b'{"x": [NaN]}', "json", "in quotes"),
 }
 
@@ -145,7 +147,10 @@ def test_other_refusals(http):
     assert_problem(post(http, "cumsun", SCAN), 404, "unknown_op", says="cumprod")
     assert_problem(post(http, "cumprod", SCAN, "text/plain"), 415, "unsupported_media_type")
     assert_problem(http.post("/grad/cumprod", content=b"{}"), 415, "unsupported_media_type")
-    assert_problem(http.get("/grad/cumprod"), 405, "method_not_allowed")
+    assert_problem(http.get("/grad/cumprod"), 405, "method_not_allowed", says="use POST")
+    assert_problem(post(http, "cumprod?reverse=true", SCAN), 422, "invalid_argument", says="URL")
+    zipped = post(http, "cumprod", SCAN, **{"Content-Encoding": "gzip"})
+    assert_problem(zipped, 415, "unsupported_media_type", says="gzip")
     assert_problem(http.get("/nowhere"), 404, "not_found", says="/docs")
 
 

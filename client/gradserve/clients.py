@@ -53,7 +53,7 @@ class Client(Methods[NDArray[Any], dict[str, Any]]):
 
 
 class AsyncClient(Methods[Coroutine[Any, Any, NDArray[Any]], Coroutine[Any, Any, dict[str, Any]]]):
-    """`Client` for asyncio: the same arguments and methods, awaited."""
+    """`Client` for asyncio: the same arguments and methods, awaited. Use it in one event loop."""
 
     def __init__(
         self,
@@ -99,6 +99,9 @@ def _httpx_options(url: str, api_key: str | None, timeout: float | None) -> dict
             detail = "api_key must be printable ASCII, with no space or newline around it"
             raise InvalidArgumentError(detail, "api_key")
         headers["Authorization"] = f"Bearer {api_key}"
+    if timeout is not None and not 0 < timeout < 1e9:
+        detail = f"timeout must be a positive number of seconds or None, not {timeout}"
+        raise InvalidArgumentError(detail, "timeout")
     connect = min(CONNECT_TIMEOUT, timeout or CONNECT_TIMEOUT)
     return {
         "base_url": base,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import NAMES, DType, check_shape, unsupported_dtype
+from gradserve_core.dtypes import MAX_RANK, NAMES, DType, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, quote
 
 _PLAIN_NUMBERS = (bool, int, float, complex)
@@ -40,13 +40,24 @@ def from_numbers(field: str, numbers: object, dtype: DType) -> NDArray[Any]:
 
 
 def _bare(value: object) -> bool:
+    """Whether it has no dtype of its own. A list of arrays has theirs."""
+    for _ in range(MAX_RANK):
+        if not (isinstance(value, list | tuple) and value):
+            break
+        value = value[0]
+        if hasattr(value, "dtype"):
+            return False
+        if not isinstance(value, list | tuple):
+            return True
+    if isinstance(value, str):
+        return value in NON_FINITE
     # np.float64 is a float too, but it carries a dtype.
     return isinstance(value, list | tuple | range) or type(value) in _PLAIN_NUMBERS
 
 
 def _typed(field: str, value: object, to_array: Callable[[Any], Any]) -> NDArray[Any]:
-    if isinstance(value, np.ma.MaskedArray):
-        raise InvalidArgumentError(f"{field} is a masked array; pass {field}.filled(value)", field)
+    if any(map(np.ma.isMaskedArray, value if isinstance(value, list | tuple) else [value])):
+        raise InvalidArgumentError(f"{field} has a masked array; pass its .filled(value)", field)
     try:
         array: NDArray[Any] = to_array(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -73,7 +84,10 @@ def _numbers(field: str, value: object) -> NDArray[Any]:
     if not set(map(type, flat)) <= {int, float}:
         flat[:] = [_number(field, item) for item in flat]
         if complex in map(type, flat):
-            return items.astype("c16")
+            try:
+                return items.astype("c16")
+            except OverflowError as error:
+                raise _misfit(field, "a number out of range", np.dtype("c16")) from error
     return items
 
 

@@ -13,16 +13,21 @@ def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"{field} must be {wanted}, not {quote(value)}", field)
 
 
+def plain(value: object) -> object:
+    """A NumPy value as the Python value that the client would send for it."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
 def check_integer(field: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if type(number := plain(value)) is not int:
         raise wrong(field, "an integer", value)
-    return int(value)
+    return number
 
 
 def check_flag(field: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(flag := plain(value), bool):
         raise wrong(field, "true or false", value)
-    return bool(value)
+    return flag
 
 
 def check_axis(field: str, value: object, rank: int) -> int:

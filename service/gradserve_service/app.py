@@ -35,6 +35,7 @@ def create_app(device: Device, limits: Limits) -> FastAPI:
         version=version("gradserve"),
         description=spec.DESCRIPTION,
         redoc_url=None,
+        redirect_slashes=False,
         swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         generate_unique_id_function=lambda route: route.name,
     )
@@ -49,11 +50,13 @@ def create_app(device: Device, limits: Limits) -> FastAPI:
         limits=asdict(limits) | {"max_rank": MAX_RANK},
     )
 
+    @app.head("/health/live", include_in_schema=False)
     @app.get("/health/live", tags=["service"])
     async def live() -> Health:
         """Answers while the process runs."""
         return Health()
 
+    @app.head("/health/ready", include_in_schema=False)
     @app.get("/health/ready", tags=["service"])
     async def ready() -> Health:
         """Answers while the service takes work."""

@@ -14,7 +14,7 @@ from gradserve_core.dtypes import check_shape
 from gradserve_core.errors import InvalidArgumentError, MalformedBodyError, TooLargeError, quote
 from gradserve_core.operands import as_arrays, from_numbers
 from gradserve_kernels.job import Op
-from gradserve_service.encodings import Encoding
+from gradserve_service.encodings import Encoding, Json
 from gradserve_service.parameters import parameters_of
 
 TENSOR_LAYOUT = 'a tensor is {"dtype": "float32", "shape": [2, 3], "data": bytes or numbers}'
@@ -65,7 +65,7 @@ class RequestDecoder:
                 raise self._unknown(unknown[1][:80]) from error
             cause = "it nests too deeply" if isinstance(error, RecursionError) else error
             detail = f"the body must be one {encoding.name} map of arguments: {cause}"
-            if encoding.name == "JSON" and re.search(rb'[^"](NaN|Infinity)', body):
+            if isinstance(encoding, Json) and re.search(rb'[^"](NaN|Infinity)', body):
                 detail += '; write non-finite numbers in quotes: "NaN", "Infinity", "-Infinity"'
             raise MalformedBodyError(detail) from error
 
@@ -100,7 +100,7 @@ class _FieldReader:
         array = from_numbers(field, self.plain(field, parts.data), dtype)
         if shape is None or (wanted := check_shape(field, shape)) == array.shape:
             return array
-        if array.size != math.prod(wanted) or (array.ndim > 1 and array.size):
+        if array.size != math.prod(wanted) or array.ndim > 1:
             detail = f"{field}'s data has shape {list(array.shape)}, which does not fill {shape}"
             raise InvalidArgumentError(detail, field)
         return array.reshape(wanted)

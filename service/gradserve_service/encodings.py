@@ -66,7 +66,7 @@ class Msgpack:
 
 
 class Json:
-    name = "JSON"
+    name = "UTF-8 JSON"
 
     def decode(self, data: memoryview | msgspec.Raw, kind: Any) -> Any:
         # Windows editors and PowerShell start their files with a byte order mark.
@@ -116,7 +116,10 @@ _ENCODINGS: dict[str, Encoding] = {
 }
 
 
-def encoding_for(content_type: str | None) -> Encoding:
+def encoding_for(headers: Mapping[str, str]) -> Encoding:
+    if (compression := headers.get("content-encoding", "identity")) != "identity":
+        raise UnsupportedMediaTypeError(f"Content-Encoding is {quote(compression)}; send it plain")
+    content_type = headers.get("content-type")
     if encoding := _ENCODINGS.get((content_type or "").partition(";")[0].strip().lower()):
         return encoding
     found = "missing" if content_type is None else quote(content_type)

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from gradserve.wire import Inbox
 from gradserve_core.errors import (
     BusyError,
+    InvalidArgumentError,
     MalformedBodyError,
     TooLargeError,
     UnknownOpError,
@@ -51,7 +52,9 @@ def _endpoint(
         return encoding.respond(gradients)
 
     async def endpoint(request: Request) -> Response:
-        encoding = encoding_for(request.headers.get("content-type"))
+        encoding = encoding_for(request.headers)
+        if request.scope["query_string"]:
+            raise InvalidArgumentError("arguments go in the body, not in the URL")
         stopwatch: Stopwatch = request.scope["stopwatch"]
         try:
             body = await _read(request, encoding.name, encoding.request_limit(limits))

@@ -40,7 +40,9 @@ def add_handlers(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, exception: HTTPException) -> Response:
         path = quote(request.scope["path"])
-        error = GradserveError(f"there is no {request.method} {path}; /docs lists the routes")
+        allowed = (exception.headers or {}).get("Allow")
+        hint = f"use {allowed}" if allowed else "/docs lists the routes"
+        error = GradserveError(f"there is no {request.method} {path}; {hint}")
         error.status = exception.status_code
         error.code = HTTPStatus(exception.status_code).name.lower()
         return problem_response(error, exception.headers)

@@ -3,9 +3,11 @@
 import logging
 
 import click
+import numpy as np
 import uvicorn
 
 from gradserve_kernels.devices import DeviceUnavailableError, open_device
+from gradserve_kernels.ops.cumprod import cumprod
 from gradserve_service.app import create_app
 from gradserve_service.settings import Limits
 
@@ -21,6 +23,11 @@ def run(host: str, port: int, device_name: str, limits: Limits) -> None:
         device = open_device(device_name)
     except DeviceUnavailableError as error:
         raise click.ClickException(f"cannot use that device: {error}") from error
+    try:
+        device.run(cumprod(np.ones(1), np.ones(1), axis=0))
+    except (RuntimeError, OSError) as error:
+        hint = "NUMBA_CACHE_DIR and CUPY_CACHE_DIR say where compiled kernels are written"
+        raise click.ClickException(f"{device.name} cannot run a kernel: {error}; {hint}") from error
     log.info("Computing on %s (%s)", device.name, device.description)
     app = create_app(device, limits)
     uvicorn.run(app, host=host, port=port, log_config=None, timeout_keep_alive=KEEP_ALIVE_SECONDS)

@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,10 +20,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 THREADS: int = numba.config.NUMBA_NUM_THREADS
 # Waking a thread costs about as much as this many elements.
 ELEMENTS_PER_THREAD = 1 << 16
+_SHARED_SOURCE = sha256(Path(__file__).with_name("numeric.py").read_bytes()).hexdigest()[:8]
 
 
 def kernel(function: Function) -> Function:
     """Compiles on first use, and keeps the result on disk."""
+    # Numba notices a change only in a kernel's own file. The name is part of its cache key.
+    function.__qualname__ += f"_{_SHARED_SOURCE}"
     return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
 
 

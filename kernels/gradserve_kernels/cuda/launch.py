@@ -1,5 +1,6 @@
 """A kernel launch as plain data, so that it can be planned and tested without a GPU."""
 
+from collections.abc import Iterator
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gradserve_kernels.lanes import ceil_div
+
 WARP = 32
 VECTOR_BYTES = 16
+LEVEL_THREADS = 512
 HEADERS = Path(__file__).parent
 OPTIONS = ("-std=c++17", f"-I{HEADERS}")
 
@@ -76,3 +80,27 @@ def team_shared_bytes(block: tuple[int, int, int], value_bytes: int) -> int:
     """The shared memory that team.cuh needs to exchange values of that size."""
     columns, team, groups = block
     return 0 if columns * team <= WARP else columns * team * groups // WARP * columns * value_bytes
+
+
+class Level(NamedTuple):
+    """One level of levels.cuh: `rows` partial results for each lane."""
+
+    rows: int
+    grid: tuple[int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+    def launch(self, kernel: Kernel) -> Launch:
+        return Launch(kernel, self.grid, self.block, self.shared_bytes)
+
+
+def levels(rows: int, lanes: int, value_bytes: int) -> Iterator[Level]:
+    """The levels that join `rows` values of each lane down to one."""
+    while rows > 1:
+        columns = min(8, power_of_two_above(lanes))
+        team = min(LEVEL_THREADS // columns, power_of_two_above(rows))
+        block = (min(WARP, LEVEL_THREADS // team), team, 1)
+        groups = ceil_div(rows, team)
+        grid = (groups * ceil_div(lanes, block[0]),)
+        yield Level(rows, grid, block, team_shared_bytes(block, value_bytes))
+        rows = groups

@@ -45,6 +45,22 @@ template <class Real> __device__ Complex<Real> operator*(Complex<Real> a, Comple
   return {multiply_add(a.re, b.re, -(a.im * b.im)), multiply_add(a.re, b.im, a.im * b.re)};
 }
 
+// A wide float as an ordinary double, or a pair of them.
+__device__ inline double plain(Saturating a) { return a.value; }
+__device__ inline double plain(Guarded a) { return a.value; }
+template <class Real> __device__ complex128 plain(Complex<Real> a) {
+  return {plain(a.re), plain(a.im)};
+}
+
+__device__ inline Complex<Guarded> zero_if_either_is(Complex<Guarded> a, Complex<Guarded> b,
+                                                     complex128 product) {
+  const bool zero = (a.re.value == 0 & a.im.value == 0) | (b.re.value == 0 & b.im.value == 0);
+  return {zero ? 0 : product.re, zero ? 0 : product.im};
+}
+__device__ inline Complex<Guarded> operator*(Complex<Guarded> a, Complex<Guarded> b) {
+  return zero_if_either_is(a, b, plain(a) * plain(b));
+}
+
 template <class Real> __device__ Real conjugate(Real a) { return a; }
 template <class Real> __device__ Complex<Real> conjugate(Complex<Real> a) { return {a.re, -a.im}; }
 
@@ -80,3 +96,18 @@ template <class Real> __device__ void narrow(Complex<Wide<Real>> a, Complex<Real
 template <class T> __device__ T one() { return T{1}; }
 template <> __device__ inline float16 one<float16>() { return {0x3c00}; }
 template <> __device__ inline bfloat16 one<bfloat16>() { return {0x3f80}; }
+
+template <class Real> __device__ Real infinity() { return __uint_as_float(0x7f800000); }
+
+__device__ inline double scale(double a, double by) { return a * by; }
+__device__ inline Saturating scale(Saturating a, double by) { return {a.value * by}; }
+__device__ inline Guarded scale(Guarded a, double by) { return {a.value * by}; }
+template <class Real> __device__ Complex<Real> scale(Complex<Real> a, double by) {
+  return {scale(a.re, by), scale(a.im, by)};
+}
+
+// The larger of two values, or NaN if either is.
+template <class Real> __device__ Real larger(Real a, Real b) { return a > b || a != a ? a : b; }
+
+__device__ inline double largest_part(double a) { return fabs(a); }
+__device__ inline double largest_part(complex128 a) { return larger(fabs(a.re), fabs(a.im)); }

@@ -14,7 +14,7 @@ def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
         start(chosen.launches[0], x, out_grad, *options, buffers[0])
         steps = list(zip(chosen.levels, buffers, [*buffers[1:], 0], strict=True))
         for level, spans, groups in steps[:-1]:
-            start(level.join, spans, level.rows, scan.lanes.total, groups)
+            start(level.launch(chosen.join), spans, level.rows, scan.lanes.total, groups)
         for level, spans, groups in reversed(steps):
-            start(level.to_carries, spans, level.rows, scan.lanes.total, groups)
+            start(level.launch(chosen.to_carries), spans, level.rows, scan.lanes.total, groups)
     start(chosen.launches[-1], x, out_grad, x_grad, *options, *buffers[:1])

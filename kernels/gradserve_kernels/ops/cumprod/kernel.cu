@@ -4,29 +4,28 @@
 // An exclusive product takes out_grad[i + 1] there instead. What a stretch of a lane adds to the
 // own[] just ahead of it, its `after`, is affine in the next stretch's, and the slope is the
 // stretch's product. So one scan yields both `before` and `after`.
+#include "levels.cuh"
+#include "product.cuh"
 #include "scan_tile.cuh"
 
 // A stretch of a lane: it scales `before` by `product`, and maps `after` to product * after + sum.
 template <class W> struct alignas(sizeof(W) < 8 ? 8 : 16) Span {
-  W product, sum;
-  __device__ static Span identity() { return {one<W>(), W{}}; }
-  __device__ W pass(W after) const { return multiply_add(product, after, sum); }
-  __device__ Span then(Span next) const { return {product * next.product, pass(next.sum)}; }
+  Product<W> product;
+  W sum;
+  __device__ static Span identity() { return {Product<W>::identity(), W{}}; }
+  __device__ W pass(W after) const { return multiply_add(product.rounded(), after, sum); }
+  __device__ Span then(Span next) const { return {product.then(next.product), pass(next.sum)}; }
 };
 
-// What the rest of a lane contributes to a stretch of it.
-template <class W> struct alignas(Span<W>) Carry {
+// What the rest of a lane contributes to a stretch of it. It takes a Span's place in memory.
+template <class W> struct Carry {
   W before, after;
   __device__ static Carry none() { return {one<W>(), W{}}; }
+  __device__ static Carry from(Span<W> stored) { return {stored.product.value, stored.sum}; }
+  __device__ Span<W> stored() const { return {{before}, after}; }
   __device__ Carry within(Scanned<Span<W>> rest) const {
-    return {before * rest.before.product, rest.after.pass(after)};
+    return {before * rest.before.product.rounded(), rest.after.pass(after)};
   }
-};
-
-template <class W> struct Product {
-  W value;
-  __device__ static Product identity() { return {one<W>()}; }
-  __device__ Product then(Product next) const { return {value * next.value}; }
 };
 
 // A thread's elements of one tile. The gradient takes the place of out_grad.
@@ -38,7 +37,7 @@ template <class Tile> struct Piece {
   static constexpr int RUN = Tile::run, PART = sizeof(W) > 8 ? 2 : 4, PARTS = (RUN - 1) / PART + 1;
 
   typename Tile::Runs x, grad;
-  W part_products[PARTS];
+  W before_part[PARTS];
 
   __device__ Piece(const Tile& tile, const T* all_x, const T* out_grad) {
     tile.load(all_x, one<T>(), x, out_grad, T{}, grad);
@@ -54,19 +53,21 @@ template <class Tile> struct Piece {
       for (int i = 0; i < RUN; ++i) g[i] = i + 1 < RUN ? g[i + 1] : T{};
     }
     W own = widen(g[RUN - 1]);
+    Product<W> parts[PARTS];
 #pragma unroll
     for (int i = RUN - 1; i >= 0; --i) {
       const W factor = conjugate(widen(x[round][i]));
       const bool part_end = i == RUN - 1 || i % PART == PART - 1;
-      part_products[i / PART] = part_end ? factor : factor * part_products[i / PART];
+      parts[i / PART] = part_end ? Product<W>{factor} : parts[i / PART].times(factor);
       own = multiply_add(factor, own, widen(i ? g[i - 1] : shifted_out));
     }
-    // From here on each one is the product up to its part's end.
+    Product<W> product = parts[0];
 #pragma unroll
     for (int part = 1; part < PARTS; ++part) {
-      part_products[part] = part_products[part - 1] * part_products[part];
+      before_part[part] = product.value;
+      product = product.then(parts[part]);
     }
-    return {part_products[PARTS - 1], own};
+    return {product, own};
   }
 
   __device__ void differentiate(int round, Carry<W> carry) {
@@ -77,7 +78,7 @@ template <class Tile> struct Piece {
     for (int part = PARTS - 1; part >= 0; --part) {
       const int first = part * PART, size = RUN - first < PART ? RUN - first : PART;
       W factors[PART], before[PART];
-      before[0] = part ? carry.before * part_products[part - 1] : carry.before;
+      before[0] = part ? carry.before * before_part[part] : carry.before;
 #pragma unroll
       for (int i = 0; i < size; ++i) {
         factors[i] = conjugate(widen(x[round][first + i]));
@@ -104,7 +105,7 @@ __global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
 #pragma unroll
   for (int round = 0; round < Tile::rounds; ++round) {
     const auto rest = team_scan(piece.summarise(round, exclusive));
-    piece.differentiate(round, {rest.before.product, rest.after.sum});
+    piece.differentiate(round, {rest.before.product.rounded(), rest.after.sum});
   }
   tile.store(x_grad, piece.grad);
 }
@@ -122,8 +123,8 @@ __global__ CUT_LANE_BOUNDS(T) void walk_lanes(
     tile.load(x, one<T>(), factors);
     Product<W> product = Product<W>::identity();
 #pragma unroll
-    for (T factor : factors[0]) product = product.then({conjugate(widen(factor))});
-    carry.before = carry.before * team_reduce(product).value;
+    for (T factor : factors[0]) product = product.times(conjugate(widen(factor)));
+    carry.before = carry.before * team_reduce(product).rounded();
     if (tile.has_lane[0] && threadIdx.y == 0) products[tile.slot[0]] = carry.before;
   }
   __syncthreads();
@@ -154,41 +155,28 @@ __global__ __launch_bounds__(256, sizeof(W) > 8 ? 3 : 4) void summarise_tiles(
 template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
 __global__ CUT_LANE_BOUNDS(T) void finish_tiles(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
-    int64 exclusive, const Carry<W>* __restrict__ carries) {
+    int64 exclusive, const Span<W>* __restrict__ carries) {
   // Last tile first: what summarise_tiles read last is still in the cache.
   const Tile tile = Tile::spread(lanes, gridDim.x - 1 - blockIdx.x);
-  const Carry<W> carry = tile.has_lane[0] ? carries[tile.slot[0]] : Carry<W>::none();
+  const auto carry = tile.has_lane[0] ? Carry<W>::from(carries[tile.slot[0]]) : Carry<W>::none();
   Piece<Tile> piece(tile, x, out_grad);
   piece.differentiate(0, carry.within(team_scan(piece.summarise(0, exclusive))));
   tile.store(x_grad, piece.grad);
 }
 
-// A thread's place in an array of (rows, lanes) Spans. A team takes a group of consecutive rows.
-struct SpanSlot {
-  int64 own, group;
-  bool exists;
-  __device__ SpanSlot(int64 rows, int64 lanes) {
-    const int64 lane = blockIdx.y * int64(blockDim.x) + threadIdx.x;
-    const int64 row = blockIdx.x * int64(blockDim.y) + threadIdx.y;
-    own = row * lanes + lane;
-    group = blockIdx.x * lanes + lane;
-    exists = lane < lanes && row < rows;
-  }
-};
-
 template <class T, class W = Wide<T>>
 __global__ void join_spans(const Span<W>* spans, int64 rows, int64 lanes, Span<W>* groups) {
-  const SpanSlot slot(rows, lanes);
+  const LevelSlot slot(rows, lanes);
   const Span<W> total = team_reduce(slot.exists ? spans[slot.own] : Span<W>::identity());
   if (slot.exists && threadIdx.y == 0) groups[slot.group] = total;
 }
 
 // In place. `groups` holds each group's Carry, and is null when there is only one.
 template <class T, class W = Wide<T>>
-__global__ void spans_to_carries(Span<W>* spans, int64 rows, int64 lanes, const Carry<W>* groups) {
-  const SpanSlot slot(rows, lanes);
+__global__ void spans_to_carries(Span<W>* spans, int64 rows, int64 lanes, const Span<W>* groups) {
+  const LevelSlot slot(rows, lanes);
   const auto rest = team_scan(slot.exists ? spans[slot.own] : Span<W>::identity());
   if (!slot.exists) return;
-  const Carry<W> carry = (groups ? groups[slot.group] : Carry<W>::none()).within(rest);
-  spans[slot.own] = {carry.before, carry.after};
+  const auto carry = groups ? Carry<W>::from(groups[slot.group]) : Carry<W>::none();
+  spans[slot.own] = carry.within(rest).stored();
 }

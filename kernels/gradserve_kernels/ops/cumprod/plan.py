@@ -11,29 +11,20 @@ from gradserve_core.dtypes import DTYPES, NAMES, DType
 from gradserve_kernels.cuda.launch import (
     Kernel,
     Launch,
+    Level,
     Limits,
     int64_struct,
-    power_of_two_above,
-    team_shared_bytes,
+    levels,
 )
 from gradserve_kernels.cuda.scan_tiling import SHARES, Tiler, Tiling, tile_type
-from gradserve_kernels.lanes import Lanes, ceil_div
+from gradserve_kernels.lanes import Lanes
 
 SOURCE = Path(__file__).with_name("kernel.cu")
 # With fewer blocks to a multiprocessor than this, the last long walks leave the card half idle.
 WALK_BLOCKS = 6
 SHORT_WALK = 4
-SPAN_THREADS = 512
 
 Regime = Literal["whole", "walk", "spread"]
-
-
-class Level(NamedTuple):
-    """One level of the scan over tiles' Spans: `rows` for each lane, joined in groups."""
-
-    rows: int
-    join: Launch
-    to_carries: Launch
 
 
 class Plan(NamedTuple):
@@ -42,13 +33,16 @@ class Plan(NamedTuple):
     lanes: NDArray[Any]
     launches: tuple[Launch, ...]
     levels: tuple[Level, ...]
+    join: Kernel
+    to_carries: Kernel
     # The sizes of the extra buffers: the walk's products, or each level's Spans.
     scratch: tuple[int, ...]
 
 
 @lru_cache(maxsize=1024)
 def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limits) -> Plan:
-    tiling = Tiler(lanes, dtype, 2 * _wide_bytes(dtype), limits).choose(aligned)
+    span_bytes = _span_bytes(dtype)
+    tiling = Tiler(lanes, dtype, span_bytes, limits).choose(aligned)
     regime: Regime = "spread"
     if tiling.tiles == 1:
         regime = "whole"
@@ -61,13 +55,13 @@ def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limit
         Launch(Kernel(SOURCE, f"{name}<{tile}>"), grid, tiling.block, tiling.shared_bytes)
         for name in _TILE_KERNELS[regime]
     )
-    levels = tuple(_levels(tiling.tiles, lanes.total, dtype)) if regime == "spread" else ()
-    row_bytes = lanes.total * _wide_bytes(dtype)
-    scratch = [2 * level.rows * row_bytes for level in levels]
+    rows = tiling.tiles if regime == "spread" else 1
+    stages = tuple(levels(rows, lanes.total, span_bytes))
+    scratch = [level.rows * lanes.total * span_bytes for level in stages]
     if regime == "walk":
-        scratch = [(tiling.tiles - 1) * row_bytes]
+        scratch = [(tiling.tiles - 1) * lanes.total * span_bytes // 2]
     fields = int64_struct(*tiling.fields(lanes, reverse))
-    return Plan(regime, tiling, fields, launches, levels, tuple(scratch))
+    return Plan(regime, tiling, fields, launches, stages, *_span_kernels(dtype), tuple(scratch))
 
 
 def all_kernels() -> Iterator[Kernel]:
@@ -89,23 +83,11 @@ _TILE_KERNELS: dict[Regime, tuple[str, ...]] = {
 }
 
 
-def _wide_bytes(dtype: DType) -> int:
-    return {"i": dtype.itemsize, "c": 16}.get(dtype.kind, 8)
+def _span_bytes(dtype: DType) -> int:
+    """At least sizeof(Span)."""
+    return {"int32": 8, "float64": 32, "complex64": 32, "complex128": 48}.get(NAMES[dtype], 16)
 
 
-def _span_kernels(dtype: DType) -> list[Kernel]:
-    return [
-        Kernel(SOURCE, f"{name}<{NAMES[dtype]}>") for name in ("join_spans", "spans_to_carries")
-    ]
-
-
-def _levels(rows: int, lanes: int, dtype: DType) -> Iterator[Level]:
-    columns = min(8, power_of_two_above(lanes))
-    block = (columns, SPAN_THREADS // columns, 1)
-    shared_bytes = team_shared_bytes(block, 2 * _wide_bytes(dtype))
-    while rows > 1:
-        grid = (ceil_div(rows, block[1]), ceil_div(lanes, columns))
-        yield Level(
-            rows, *(Launch(each, grid, block, shared_bytes) for each in _span_kernels(dtype))
-        )
-        rows = grid[0]
+def _span_kernels(dtype: DType) -> tuple[Kernel, Kernel]:
+    element = NAMES[dtype]
+    return Kernel(SOURCE, f"join_spans<{element}>"), Kernel(SOURCE, f"spans_to_carries<{element}>")
