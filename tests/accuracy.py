@@ -85,3 +85,16 @@ def factors(rng, shape, dtype, length, zeros=False):
     if zeros:
         values = values * (rng.random(shape) > 1 / (length + 1))
     return np.asarray(values).astype(dtype)
+
+
+def anywhere(rng, shape, dtype):
+    """Normal numbers from all over the dtype's range."""
+    info = ml_dtypes.finfo(dtype)
+    exponents = rng.uniform(info.minexp + 1, info.maxexp - 1, shape)
+    return np.asarray(np.exp2(exponents) * rng.choice([-1, 1], shape)).astype(dtype)
+
+
+def assert_same_bits(got, expected):
+    got = on_host(got)
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    assert got.tobytes() == expected.tobytes(), f"{np.sum(got != expected)} of {got.shape} differ"

@@ -189,18 +189,22 @@ def test_a_bad_url_or_key_is_named_at_once():
     assert "secret" not in str(caught.value)
 
 
-def test_methods_match_the_spec_and_the_in_process_functions(http):
-    def parameters(function):
-        found = inspect.signature(function).parameters.values()
-        return [(each.name, each.kind, each.default) for each in found if each.name != "self"]
-
+def test_methods_match_the_spec(http):
+    # What only the wire has, and for set_value what `index` stands for.
+    wire_only = {"out", "x", "k", "largest", "sorted"}
+    index = {"axes", "starts", "ends", "steps", "decrease_axes", "none_axes"}
     paths = http.get("/openapi.json").json()["paths"]
     for op in http.get("/info").json()["ops"]:
         method = getattr(Client, f"{op}_grad")
         assert method is getattr(AsyncClient, f"{op}_grad")
-        assert parameters(method) == parameters(getattr(gradserve_kernels, f"{op}_grad"))
+        assert method is getattr(gradserve_kernels, f"{op}_grad").__func__
         body = paths[f"/grad/{op}"]["post"]["requestBody"]["content"]["application/msgpack"]
         on_wire = body["schema"]["properties"]
-        assert {name for name, _, _ in parameters(method)} == set(on_wire) - {"out"}
-        for name, _, default in parameters(method):
-            assert default in (inspect.Parameter.empty, on_wire[name].get("default"))
+        parameters = dict(inspect.signature(method).parameters)
+        assert set(parameters) - set(on_wire) <= {"self", "index"}
+        assert set(on_wire) - set(parameters) <= wire_only | index
+        for name in set(parameters) & set(on_wire):
+            assert parameters[name].default in (
+                inspect.Parameter.empty,
+                on_wire[name].get("default"),
+            )

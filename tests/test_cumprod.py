@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import array_shapes
 
 import reference
 from accuracy import COMPLEX, DTYPES, FLOATS, assert_near, assert_right, factors, normal
-from regimes import cumprod_shapes
+from regimes import cumprod_problems
 
 KNOWN = {
     "one zero": ("float32", [3, 0, 5, 2], [1, 1, 1, 1], [1, 48, 0, 0]),
@@ -54,7 +54,7 @@ def test_a_zero_wins_over_a_product_past_float64(client, dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_launch_regime(client, dtype):
     rng = np.random.default_rng(1)
-    for number, shape in enumerate(cumprod_shapes(dtype)):
+    for number, (shape, _) in enumerate(cumprod_problems(dtype)):
         x = factors(rng, shape, dtype, shape[1], zeros=number % 3 == 2)
         out_grad = normal(rng, shape, dtype)
         for reverse in (False, True):

@@ -62,3 +62,51 @@ def test_cumprod(cupy, shape, axis):
             total = sums[:, -1:]
         assert cupy.array_equal(got[rows] * x[rows], total - sums + y * out_grad[rows])
     assert axis == 1 or cupy.array_equal(total, ahead)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((2**31 + 4099,), 0), ((2**20 + 3, 2049), 0), ((2**19 + 1, 4096), 1), ((2**19, 4099), 1)],
+)
+def test_reductions(cupy, shape, axis):
+    x = hashed(cupy, shape, "h % 100 == 0 ? 100 : h % 100")
+    out_grad = (cupy.arange(x.size // shape[axis]) % 7 + 1).astype("float32")
+    out_grad = out_grad.reshape([1 if n == axis else size for n, size in enumerate(shape)])
+    grads = cupy.broadcast_to(out_grad, shape)
+    got = kernels.sum_grad(out_grad, x_shape=shape, axis=axis)
+    assert all(cupy.array_equal(got[rows], grads[rows]) for rows in row_chunks(shape))
+    del got
+
+    # Every lane is long enough to hold the maximum, 100.
+    ties = [(x[rows] == 100).sum(axis, keepdims=True) for rows in row_chunks(shape)]
+    shares = out_grad / (cupy.concatenate(ties) if axis else sum(ties))
+    shares = cupy.broadcast_to(shares.astype("float32"), shape)
+    got = kernels.max_grad(x, out_grad, axis=axis)
+    for rows in row_chunks(shape):
+        assert cupy.array_equal(got[rows], (x[rows] == 100) * shares[rows])
+
+
+@pytest.mark.parametrize(("lanes", "length", "k"), [(2**19 + 1, 4096, 3), (1, 2**31 + 4099, 2**17)])
+def test_topk(cupy, lanes, length, k):
+    lane = cupy.arange(lanes)[:, None]
+    indices = length - 1 - cupy.arange(k) * (length // k) - lane % 100
+    out_grad = (indices % 1000 + 1).astype("float32")
+    got = kernels.topk_grad(indices, out_grad, x_shape=(lanes, length)).reshape(-1)
+    assert cupy.array_equal(got[lane * length + indices], out_grad)
+    assert sum(int(cupy.count_nonzero(got[part])) for part in row_chunks(got.shape)) == lanes * k
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_set_value(cupy, broadcast):
+    shape = (2**20 + 3, 2052)
+    out_grad = hashed(cupy, shape, "h % 7 + 1")
+    value_shape = (2048,) if broadcast else (shape[0], 2048)
+    index = (slice(None, None, -1), slice(4, None))
+    x_grad, value_grad = kernels.set_value_grad(out_grad, index, value_shape=value_shape)
+    total = 0
+    for rows in row_chunks(shape):
+        assert cupy.array_equal(x_grad[rows, :4], out_grad[rows, :4])
+        assert not x_grad[rows, 4:].any()
+        total = total + out_grad[rows, 4:].sum(0)
+        assert broadcast or cupy.array_equal(value_grad[::-1][rows], out_grad[rows, 4:])
+    assert not broadcast or cupy.array_equal(value_grad, total)

@@ -9,32 +9,13 @@ import pytest
 import gradserve
 import gradserve_kernels as kernels
 import reference
-from accuracy import DTYPES, assert_right, factors, normal, on_host
-from regimes import SMALL, cumprod_shapes
+from accuracy import assert_right, assert_same_bits, factors, normal, on_host
 
 VIEWS = {
     "transposed": lambda array: array.T,
     "strided and reversed": lambda array: array[::2, ::-3],
     "off a vector boundary": lambda array: array.reshape(-1)[1:1025].reshape(32, 32),
 }
-
-
-@pytest.fixture
-def small_gpu(device, monkeypatch):
-    if device == "cuda":
-        monkeypatch.setattr("gradserve_kernels.cuda.runtime._limits", lambda index: SMALL)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.usefixtures("small_gpu")
-def test_cumprod_in_every_regime(place, dtype):
-    """The test to run under compute-sanitizer."""
-    rng = np.random.default_rng(0)
-    for number, shape in enumerate(cumprod_shapes(dtype)):
-        x, out_grad = factors(rng, shape, dtype, shape[1]), normal(rng, shape, dtype)
-        options = {"axis": 1, "exclusive": number % 4 < 2, "reverse": number % 2 == 0}
-        got = kernels.cumprod_grad(place(x), place(out_grad), **options)
-        assert_right(got, reference.cumprod(x, out_grad, **options), dtype)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
@@ -47,6 +28,12 @@ def test_views_are_read_rightly_and_left_alone(place, view, dtype):
     got = kernels.cumprod_grad(view(placed), place(out_grad), axis=1)
     assert type(got) is type(placed)
     assert_right(got, reference.cumprod(view(x), out_grad, 1), dtype)
+    lane_grads = normal(rng, len(out_grad), dtype)
+    got = kernels.prod_grad(view(placed), place(lane_grads), axis=1)
+    assert_right(got, reference.reduction("prod", view(x), lane_grads, [1]), dtype)
+    gradients = kernels.set_value_grad(view(placed), np.s_[1:], value_shape=view(x)[1:].shape)
+    assert_same_bits(gradients[1], view(x)[1:])
+    assert_same_bits(gradients[0][:1], view(x)[:1])
     assert on_host(placed).tobytes() == x.tobytes()
 
 

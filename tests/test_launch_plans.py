@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import regimes
 from accuracy import DTYPES
+from gradserve_kernels.cuda.grid import divisor
 from gradserve_kernels.cuda.launch import OPTIONS, source_text
 from gradserve_kernels.lanes import Lanes
 from gradserve_kernels.ops.cumprod import plan as cumprod
-from regimes import H100, SMALL, T4, cumprod_kernels, cumprod_shapes
-
-KERNELS = list(cumprod.all_kernels())
+from regimes import ALL_KERNELS, H100, T4
 
 
 def sizes(bits):
@@ -23,7 +23,7 @@ def sizes(bits):
 
 
 def assert_launchable(launch, limits):
-    assert launch.kernel in KERNELS
+    assert launch.kernel in ALL_KERNELS
     assert math.prod(launch.block) % 32 == 0
     assert math.prod(launch.block) <= limits.block_threads
     assert (*launch.block, 1, 1)[2] <= limits.block_depth
@@ -41,21 +41,37 @@ def assert_launchable(launch, limits):
 )
 def test_cumprod_plans_fit_the_device_with_under_5_percent_scratch(lanes, dtype, aligned, limits):
     plan = cumprod.plan(lanes, False, dtype, aligned, limits)
-    for launch in (*plan.launches, *(level.launch(plan.join) for level in plan.levels)):
+    for launch in regimes.cumprod_launches(plan):
         assert_launchable(launch, limits)
     most_threads = 256 if plan.regime != "whole" else 384 if dtype.kind == "c" else 512
     assert math.prod(plan.tiling.block) <= most_threads
     assert sum(plan.scratch) < 0.05 * math.prod(lanes) * dtype.itemsize
 
 
-def test_the_regime_tests_reach_every_kernel():
-    reached = set()
-    for dtype in DTYPES:
-        for shape in cumprod_shapes(dtype):
-            reached |= cumprod_kernels(
-                cumprod.plan(Lanes(*shape), False, np.dtype(dtype), True, SMALL)
-            )
-    assert {kernel.name for kernel in set(KERNELS) - reached} == set()
+@settings(max_examples=1500)
+@given(
+    shape=st.lists(sizes(14), min_size=1, max_size=5).filter(lambda n: math.prod(n) < 2**35),
+    dtype=st.sampled_from(["bfloat16", "float32", "float64", "complex64", "complex128"]),
+    aligned=st.booleans(),
+    limits=st.sampled_from([H100, T4]),
+    data=st.data(),
+)
+def test_other_plans_fit_the_device(shape, dtype, aligned, limits, data):
+    axes = data.draw(st.sets(st.sampled_from(range(len(shape))), min_size=1))
+    value_shape = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    launches = regimes.set_value_launches(shape, ..., value_shape, dtype, aligned, limits)
+    for rule in ("Mean", "Prod"):
+        launches += regimes.reduction_launches(rule, shape, axes, dtype, aligned, limits)
+    for launch in launches:
+        assert_launchable(launch, limits)
+
+
+@given(value=sizes(62), number=st.integers(0, 2**63 - 1))
+def test_division_by_multiplying_is_exact(value, number):
+    _, magic, shift = divisor(value)
+    assert -(2**63) <= magic < 0
+    for near in (number, max(0, number - number % value - 1), number - number % value):
+        assert 2 * near * (magic % 2**64) >> 64 + shift == near // value
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no macOS build")
@@ -77,6 +93,6 @@ def test_kernels_compile(architecture):
         finally:
             nvrtc.destroyProgram(program)
 
-    chosen = [kernel for kernel in KERNELS if architecture == 75 or "bfloat16" in kernel.name]
+    chosen = [kernel for kernel in ALL_KERNELS if architecture == 75 or "bfloat16" in kernel.name]
     with ThreadPoolExecutor() as pool:
         assert [log for log in pool.map(compile_one, chosen) if log] == []

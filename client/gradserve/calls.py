@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradserve import wire
 from gradserve_core.errors import GradserveError, TransportError, quote
-from gradserve_core.operands import as_arrays
+from gradserve_core.gradients import Picker
 
 _ERRORS = {error.code: error for error in GradserveError.__subclasses__()}
 
@@ -33,11 +33,11 @@ def info_call() -> Call:
 
 def gradient_call(
     op: str,
-    tensors: Mapping[str, object],
+    tensors: Mapping[str, NDArray[Any]],
     options: Mapping[str, object],
-    pick: Callable[[dict[str, NDArray[Any]]], object],
+    pick: Picker,
 ) -> Call:
-    body = wire.Body(as_arrays(tensors), **options)
+    body = wire.Body(tensors, **options)
     return Call("POST", f"grad/{op}", body, lambda reply: pick(wire.decode_tensors(reply)))
 
 

@@ -1,22 +1,43 @@
 """Carries calls over httpx, with and without asyncio."""
 
-from collections.abc import Coroutine, Iterator
+from abc import abstractmethod
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
 
 import httpx
 from numpy.typing import NDArray
 
-from gradserve.calls import Call, Reply
-from gradserve.methods import Methods
+from gradserve.calls import Call, Reply, gradient_call, info_call
 from gradserve_core.errors import InvalidArgumentError, TransportError, quote
+from gradserve_core.gradients import Gradient, Gradients, Pair, Picker
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = 300.0
 CONNECT_TIMEOUT = 10.0
 
+Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = tuple[Array | None, Array | None]
+Info = TypeVar("Info")
+Result = TypeVar("Result")
+Later: TypeAlias = Coroutine[Any, Any, Result]
 
-class Client(Methods[NDArray[Any], dict[str, Any]]):
+
+class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
+    @abstractmethod
+    def _perform(self, call: Call) -> Any: ...
+
+    def _compute(
+        self, op: str, tensors: Mapping[str, Any], options: Mapping[str, object], pick: Picker
+    ) -> Any:
+        return self._perform(gradient_call(op, tensors, options, pick))
+
+    def info(self) -> Info:
+        """The server's version, device, ops and limits."""
+        return cast(Info, self._perform(info_call()))
+
+
+class Client(_Remote[Array, Arrays, dict[str, Any]]):
     """A connection to a gradserve server. Threads may share one.
 
     `timeout` is the longest silence to wait through, in seconds; None waits for ever.
@@ -52,7 +73,7 @@ class Client(Methods[NDArray[Any], dict[str, Any]]):
         self.close()
 
 
-class AsyncClient(Methods[Coroutine[Any, Any, NDArray[Any]], Coroutine[Any, Any, dict[str, Any]]]):
+class AsyncClient(_Remote[Later[Array], Later[Arrays], Later[dict[str, Any]]]):
     """`Client` for asyncio: the same arguments and methods, awaited. Use it in one event loop."""
 
     def __init__(

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradserve_core.dtypes import NAMES, DType, Shape, unsupported_dtype
+from gradserve_core.dtypes import NAMES, DType, Shape, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, quote
+from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.job import Tensor
 
 
@@ -24,6 +25,34 @@ def check_integer(field: str, value: object) -> int:
     return number
 
 
+def check_integers(field: str, value: object) -> list[int]:
+    """A list of integers, or one alone."""
+    given = plain(value)
+    numbers = (
+        [plain(item) for item in given] if isinstance(given, list | tuple | range) else [given]
+    )
+    integers = [number for number in numbers if type(number) is int]
+    if len(integers) < len(numbers):
+        raise wrong(field, "an integer or a list of integers", value)
+    return integers
+
+
+def check_number(field: str, value: object) -> float:
+    number = NON_FINITE.get(value) if isinstance(value, str) else plain(value)
+    if isinstance(number, bool) or not isinstance(number, int | float) or number != number:
+        raise wrong(field, 'a number, "Infinity" or "-Infinity"', value)
+    try:
+        return float(number)
+    except OverflowError as error:
+        raise wrong(field, "within float64's range", value) from error
+
+
+def check_choice(field: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise wrong(field, " or ".join(f'"{choice}"' for choice in choices), value)
+    return value
+
+
 def check_flag(field: str, value: object) -> bool:
     if not isinstance(flag := plain(value), bool):
         raise wrong(field, "true or false", value)
@@ -36,6 +65,29 @@ def check_axis(field: str, value: object, rank: int) -> int:
     if not -axes <= axis < axes:
         raise wrong(field, f"from {-axes} to {axes - 1} for a tensor of rank {rank}", axis)
     return axis % axes
+
+
+def check_axes(field: str, value: object, rank: int) -> list[int]:
+    axes = [check_axis(field, axis, rank) for axis in check_integers(field, value)]
+    if len(set(axes)) < len(axes):
+        raise wrong(field, "a list that names no axis twice", value)
+    return axes
+
+
+def check_shape_option(field: str, value: object) -> Shape:
+    return check_shape(field, check_integers(field, value))
+
+
+def check_x_shape(x_shape: object, x: Tensor | None) -> Shape:
+    """For ops that need only x's shape, and take either."""
+    if x_shape is None:
+        if x is None:
+            raise InvalidArgumentError("x_shape is required, unless x is given", "x_shape")
+        return x.shape
+    shape = check_shape_option("x_shape", x_shape)
+    if x is not None and x.shape != shape:
+        raise wrong("x_shape", f"x's shape, {list(x.shape)}", x_shape)
+    return shape
 
 
 def check_dtypes(x: Tensor | None, out_grad: Tensor, supported: Sequence[DType]) -> DType:

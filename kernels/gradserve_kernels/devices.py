@@ -33,7 +33,10 @@ class Cpu:
         self.description = why
 
     def run(self, job: Job) -> dict[str, Array]:
-        return job.run("cpu", lambda array: np.require(array, requirements=["C", "A"]), np.empty)
+        with np.errstate(all="ignore"):
+            return job.run(
+                "cpu", lambda array: np.require(array, requirements=["C", "A"]), np.empty
+            )
 
     def to_host(self, array: Array) -> Array:
         return array

@@ -1,11 +1,11 @@
-"""Runs Numba kernels on several threads.
+"""Runs Numba kernels and NumPy work on several threads.
 
 Numba's own `parallel=True` either aborts when two threads call it or breaks after a fork, depending
 on the layer it finds. Kernels that release the GIL, on a plain pool, have neither fault.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from hashlib import sha256
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.extending import overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,6 +52,18 @@ def in_parallel(work: Callable[..., None], items: int, elements: int, *arguments
         wait(others)
     for other in others:
         other.result()
+
+
+def parallel_map(function: Callable[[Any], Any], items: Sequence[Any], elements: int) -> list[Any]:
+    """For NumPy work, in which overflow and NaN are results, not warnings."""
+    results: list[Any] = [None] * len(items)
+
+    def work(first: int, last: int) -> None:
+        with np.errstate(all="ignore"):
+            results[first:last] = map(function, items[first:last])
+
+    in_parallel(work, len(items), elements)
+    return results
 
 
 @cache

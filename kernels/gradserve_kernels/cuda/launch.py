@@ -14,6 +14,8 @@ from gradserve_kernels.lanes import ceil_div
 WARP = 32
 VECTOR_BYTES = 16
 LEVEL_THREADS = 512
+# By size: the element type for kernels that only move bits.
+BITS = {2: "short", 4: "int32", 8: "int64", 16: "complex128"}
 HEADERS = Path(__file__).parent
 OPTIONS = ("-std=c++17", f"-I{HEADERS}")
 
@@ -44,7 +46,7 @@ class Launch(NamedTuple):
 @cache
 def source_text(source: Path) -> str:
     # CuPy's disk cache is keyed by this text alone, so it has to change when a header does.
-    headers = b"".join(path.read_bytes() for path in sorted(HEADERS.glob("*.cuh")))
+    headers = b"".join(path.read_bytes() for path in sorted(HEADERS.parent.rglob("*.cuh")))
     return f"{source.read_text()}// headers {sha256(headers).hexdigest()}\n"
 
 

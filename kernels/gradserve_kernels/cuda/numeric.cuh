@@ -107,7 +107,8 @@ template <class Real> __device__ Complex<Real> scale(Complex<Real> a, double by)
 }
 
 // The larger of two values, or NaN if either is.
-template <class Real> __device__ Real larger(Real a, Real b) { return a > b || a != a ? a : b; }
+__device__ inline double larger(double a, double b) { return a > b || a != a ? a : b; }
+__device__ inline float larger(float a, float b) { return larger_float(a, b); }
 
 __device__ inline double largest_part(double a) { return fabs(a); }
 __device__ inline double largest_part(complex128 a) { return larger(fabs(a.re), fabs(a.im)); }

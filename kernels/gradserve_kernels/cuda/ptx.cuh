@@ -59,10 +59,32 @@ __device__ inline void await_copies() {
 // Hides values' history from the compiler, so that it works out again what it derived from them
 // rather than keep that in registers.
 template <class T> __device__ void forget(T& values) {
-  constexpr int WORDS = sizeof(values) / 4;
-  unsigned words[WORDS];
+  unsigned words[sizeof(values) / 4];
   memcpy(words, &values, sizeof(words));
 #pragma unroll
   for (unsigned& word : words) asm volatile("" : "+r"(word));
   memcpy(&values, words, sizeof(words));
+}
+
+// Within 2 units in the last place; for log2 of a value near 1, within 2^-22.
+__device__ inline float fast_exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+__device__ inline float fast_log2(float value) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// The larger of two values, or NaN if either is.
+__device__ inline float larger_float(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
 }

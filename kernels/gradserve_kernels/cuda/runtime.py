@@ -67,6 +67,41 @@ def scratch(size: int) -> Array:
     return cupy.empty(size, np.uint8)
 
 
+def clear(array: Array) -> Array:
+    if array.size:
+        array.data.memset_async(0, array.nbytes)
+    return array
+
+
+def copy(target: Array, source: Array) -> None:
+    if target.size:
+        target.data.copy_from_device_async(source.data, target.nbytes)
+
+
+class Flag:
+    """An int in host memory that a kernel can set. Leaving the block waits up to `mark`."""
+
+    def __init__(self) -> None:
+        memory = cupy.cuda.alloc_pinned_memory(4)
+        self.address: int = memory.ptr
+        self._value = np.frombuffer(memory, np.int32, 1)
+        self._value[0] = 0
+        self._marked = cupy.cuda.Event(disable_timing=True)
+
+    def mark(self) -> None:
+        self._marked.record()
+
+    def __enter__(self) -> "Flag":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._marked.synchronize()
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self._value[0])
+
+
 def limits() -> Limits:
     return _limits(cupy.cuda.runtime.getDevice())
 
@@ -84,8 +119,11 @@ def _limits(index: int) -> Limits:
 
 def start(launch: Launch, *arguments: object) -> None:
     """Queues a kernel on the current stream. Python integers arrive as int64, floats as double."""
-    function = _compiled(launch.kernel, cupy.cuda.runtime.getDevice())
-    function(launch.grid, launch.block, arguments, shared_mem=launch.shared_bytes)
+    compiled(launch.kernel)(launch.grid, launch.block, arguments, shared_mem=launch.shared_bytes)
+
+
+def compiled(kernel: Kernel) -> Any:
+    return _compiled(kernel, cupy.cuda.runtime.getDevice())
 
 
 @cache

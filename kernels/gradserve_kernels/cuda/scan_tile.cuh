@@ -27,6 +27,7 @@ struct Lanes {
 template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
  public:
   using Element = T;
+  using Geometry = Lanes;
   using Runs = T[ROUNDS][RUN];
   static constexpr int run = RUN, rounds = ROUNDS;
 
@@ -77,6 +78,8 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
       }
     }
   }
+
+  __device__ int padded(int round) const { return RUN - max(0, min(RUN, count[round])); }
 
   // Places past a lane's end get `fill`.
   __device__ void load(const T* tensor, T fill, Runs& runs) const {
@@ -198,7 +201,7 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
 #pragma unroll
-      for (T& value : runs[round]) value = fill;
+      for (int i = 0; i < RUN; ++i) runs[round][i] = fill;
       if constexpr (ACCESS == VECTORS) {
 #pragma unroll
         for (int i = 0; i < RUN; i += VECTOR<T>) {

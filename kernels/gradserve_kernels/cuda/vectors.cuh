@@ -19,3 +19,14 @@ template <class T> __device__ void store_vector(T* memory, const T* registers) {
 template <class T> __device__ int misalignment(const T* memory) {
   return reinterpret_cast<unsigned long long>(memory) % VECTOR_BYTES / sizeof(T);
 }
+
+// A packet is a vector, or where the layout allows none, a single element.
+template <int WIDTH, class T> __device__ void load_packet(const T* memory, T* registers) {
+  if constexpr (WIDTH == VECTOR<T>) load_vector(memory, registers);
+  else *registers = *memory;
+}
+
+template <int WIDTH, class T> __device__ void store_packet(T* memory, const T* registers) {
+  if constexpr (WIDTH == VECTOR<T>) store_vector(memory, registers);
+  else *memory = *registers;
+}

@@ -1,5 +1,15 @@
 """Every op. The service derives its routes and its spec from this list."""
 
-from gradserve_kernels.ops import cumprod
+from importlib import import_module
 
-OPS = (*cumprod.OPS,)
+from gradserve_kernels.cuda.launch import Kernel
+from gradserve_kernels.ops import cumprod, reduce, set_value, topk
+
+FAMILIES = (cumprod, reduce, topk, set_value)
+OPS = tuple(op for family in FAMILIES for op in family.OPS)
+
+
+def all_kernels() -> set[Kernel]:
+    """Every CUDA kernel that any request can need."""
+    plans = (import_module(f"{family.__name__}.plan") for family in FAMILIES)
+    return {kernel for plan in plans for kernel in plan.all_kernels()}

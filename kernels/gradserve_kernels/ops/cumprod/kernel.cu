@@ -123,7 +123,7 @@ __global__ CUT_LANE_BOUNDS(T) void walk_lanes(
     tile.load(x, one<T>(), factors);
     Product<W> product = Product<W>::identity();
 #pragma unroll
-    for (T factor : factors[0]) product = product.times(conjugate(widen(factor)));
+    for (int i = 0; i < Tile::run; ++i) product = product.times(conjugate(widen(factors[0][i])));
     carry.before = carry.before * team_reduce(product).rounded();
     if (tile.has_lane[0] && threadIdx.y == 0) products[tile.slot[0]] = carry.before;
   }

@@ -1,0 +1,210 @@
+"""The `OP_grad` methods, written once for both clients and for the in-process functions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
+
+from numpy.typing import ArrayLike
+
+from gradserve_core.indexing import index_lists
+from gradserve_core.operands import as_arrays
+
+AxisOption: TypeAlias = int | Sequence[int] | None
+Ties: TypeAlias = Literal["split", "full"]
+Picker: TypeAlias = Callable[[Mapping[str, Any]], object]
+
+# What the methods return: an array and a pair of them, or coroutines of those.
+Gradient = TypeVar("Gradient")
+Pair = TypeVar("Pair")
+
+
+class Gradients(ABC, Generic[Gradient, Pair]):
+    """In reductions, `axis` of None or [] means all axes, as does `reduce_all`. `out_grad` may come
+    with or without the reduced axes' ones, whatever `keepdim` says.
+    """
+
+    @abstractmethod
+    def _compute(
+        self, op: str, tensors: Mapping[str, Any], options: Mapping[str, object], pick: Picker
+    ) -> Any:
+        """What `pick` makes of the op's gradients."""
+
+    def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
+        return as_arrays(operands)
+
+    def _x_grad(self, op: str, options: Mapping[str, object], **tensors: object) -> Gradient:
+        return cast(
+            Gradient, self._compute(op, self._arrays(tensors), options, itemgetter("x_grad"))
+        )
+
+    def cumprod_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        axis: int | None = None,
+        dim: int | None = None,
+        exclusive: bool = False,
+        reverse: bool = False,
+    ) -> Gradient:
+        """The gradient of `cumprod(x, axis)`. Give `axis` or its synonym `dim`.
+
+        `exclusive` leaves each element out of its own product; `reverse` multiplies from the far
+        end.
+        """
+        options = {"axis": axis, "dim": dim, "exclusive": exclusive, "reverse": reverse}
+        return self._x_grad("cumprod", options, x=x, out_grad=out_grad)
+
+    def sum_grad(
+        self,
+        out_grad: ArrayLike,
+        *,
+        x_shape: Sequence[int],
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+    ) -> Gradient:
+        """The gradient of `sum(x, axis)`, for an x of `x_shape`."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("sum", options | {"x_shape": x_shape}, out_grad=out_grad)
+
+    def mean_grad(
+        self,
+        out_grad: ArrayLike,
+        *,
+        x_shape: Sequence[int],
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+    ) -> Gradient:
+        """The gradient of `mean(x, axis)`, for an x of `x_shape`."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("mean", options | {"x_shape": x_shape}, out_grad=out_grad)
+
+    def prod_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+    ) -> Gradient:
+        """The gradient of `prod(x, axis)`, zeros included."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("prod", options, x=x, out_grad=out_grad)
+
+    def max_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+        ties: Ties = "split",
+    ) -> Gradient:
+        """The gradient of `max(x, axis)`. Equal maxima share it, or with "full" each get all."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("max", options | {"ties": ties}, x=x, out_grad=out_grad)
+
+    def min_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+        ties: Ties = "split",
+    ) -> Gradient:
+        """The gradient of `min(x, axis)`. Equal minima share it, or with "full" each get all."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("min", options | {"ties": ties}, x=x, out_grad=out_grad)
+
+    amax_grad = max_grad
+    amin_grad = min_grad
+
+    def logsumexp_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+    ) -> Gradient:
+        """The gradient of `log(sum(exp(x), axis))`."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("logsumexp", options, x=x, out_grad=out_grad)
+
+    def frobenius_norm_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        axis: AxisOption = None,
+        reduce_all: bool = False,
+        keepdim: bool = False,
+    ) -> Gradient:
+        """The gradient of `sqrt(sum(x ** 2, axis))`."""
+        options = _axes(axis, reduce_all, keepdim)
+        return self._x_grad("frobenius_norm", options, x=x, out_grad=out_grad)
+
+    def p_norm_grad(
+        self,
+        x: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        porder: float = 2.0,
+        axis: AxisOption = -1,
+        asvector: bool = False,
+        keepdim: bool = False,
+        epsilon: float = 0.0,
+        ties: Ties = "split",
+    ) -> Gradient:
+        """`out_grad * sign(x) * (|x| / (norm + epsilon)) ** (porder - 1)`.
+
+        `asvector`, or an `axis` of None, means all axes. `ties` is for a `porder` of ±inf.
+        """
+        options = {"porder": porder, "axis": axis, "asvector": asvector, "keepdim": keepdim}
+        return self._x_grad(
+            "p_norm", options | {"epsilon": epsilon, "ties": ties}, x=x, out_grad=out_grad
+        )
+
+    def topk_grad(
+        self, indices: ArrayLike, out_grad: ArrayLike, *, x_shape: Sequence[int], axis: int = -1
+    ) -> Gradient:
+        """The gradient of top-k: `out_grad` at `indices` along `axis`, and 0 elsewhere."""
+        options = {"x_shape": x_shape, "axis": axis}
+        return self._x_grad("topk", options, indices=indices, out_grad=out_grad)
+
+    def set_value_grad(
+        self,
+        out_grad: ArrayLike,
+        index: object,
+        *,
+        value_shape: Sequence[int] | None = None,
+        wrt: Sequence[Literal["x", "value"]] | None = None,
+    ) -> Pair:
+        """The gradients of `x[index] = value`, as `(x_grad, value_grad)`.
+
+        `index` holds integers, slices, None and `...`, as in `np.s_[::2, None, 3]`. A gradient is
+        None if `wrt` leaves it out, or for a constant value, which has no `value_shape`.
+        """
+        tensors = self._arrays({"out_grad": out_grad})
+        options = {
+            **index_lists(index, tensors["out_grad"].shape),
+            "value_shape": value_shape,
+            "wrt": wrt,
+        }
+        return cast(Pair, self._compute("set_value", tensors, options, _pair))
+
+
+def _axes(axis: AxisOption, reduce_all: bool, keepdim: bool) -> dict[str, object]:
+    return {"axis": axis, "reduce_all": reduce_all, "keepdim": keepdim}
+
+
+def _pair(gradients: Mapping[str, Any]) -> object:
+    return gradients.get("x_grad"), gradients.get("value_grad")

@@ -1,0 +1,86 @@
+// Addresses in a strided tensor of any rank, with no division instruction. grid.py fills these in.
+//
+// One axis is shared out in runs: a thread takes up to a fixed number of its elements, evenly
+// spaced. So it works out one address, then only adds a step, and its neighbours' addresses are
+// neighbours too. A slot is a thread's index: a position in the tensor with that axis shortened.
+#pragma once
+#include "numeric.cuh"
+#include "vectors.cuh"
+
+constexpr int MAX_AXES = 16;
+
+struct Divisor {
+  int64 value, magic, shift;
+  __device__ int64 divide(int64 number) const { return __umul64hi(2 * number, magic) >> int(shift); }
+  __device__ bool divides(int64 number) const { return divide(number) * value == number; }
+};
+
+// `other` is the axis's stride in a second tensor.
+struct Axis {
+  Divisor size;
+  int64 stride, other;
+};
+
+struct Place {
+  int64 offset, other;
+  int count;
+};
+
+struct Grid {
+  int64 slots, rank, run_axis;
+  // A run has `full` packets, or one more if it starts before `remainder`.
+  int64 full, remainder, step, other_step;
+  Axis axes[MAX_AXES];  // Innermost first.
+
+  // Also calls visit(axis, coordinate) for each axis.
+  template <class Visit> __device__ Place locate(int64 slot, Visit visit) const {
+    const bool exists = slot < slots;
+    Place place{};
+#pragma unroll 1
+    for (int axis = 0; axis < int(rank); ++axis) {
+      int64 coordinate = slot;
+      if (axis + 1 < int(rank)) {
+        slot = axes[axis].size.divide(slot);
+        coordinate -= slot * axes[axis].size.value;
+      }
+      place.offset += coordinate * axes[axis].stride;
+      place.other += coordinate * axes[axis].other;
+      if (axis == int(run_axis) && exists) place.count = int(full) + (coordinate < remainder);
+      visit(axis, coordinate);
+    }
+    return place;
+  }
+
+  __device__ Place locate(int64 slot) const { return locate(slot, [](int, int64) {}); }
+};
+
+// A thread's elements: up to PACKETS packets, `step` apart.
+template <int WIDTH, int PACKETS> struct Run {
+  static constexpr int width = WIDTH, packets = PACKETS, size = WIDTH * PACKETS;
+
+  // Calls visit(first, pointer) for each packet, where `first` counts elements.
+  template <class T, class Visit>
+  __device__ static void each(T* memory, int64 step, int count, Visit visit) {
+    // Or every address is kept from the load to the store, and they spill.
+    forget(step);
+    forget(count);
+#pragma unroll
+    for (int packet = 0; packet < PACKETS; ++packet, memory += step) {
+      if (packet < count) visit(packet * WIDTH, memory);
+    }
+  }
+
+  template <class T>
+  __device__ static void load(const T* memory, int64 step, int count, T fill, T (&values)[size]) {
+#pragma unroll
+    for (int i = 0; i < size; ++i) values[i] = fill;
+    each(memory, step, count, [&](int i, const T* from) { load_packet<WIDTH>(from, values + i); });
+  }
+
+  template <class T>
+  __device__ static void store(T* memory, int64 step, int count, const T (&values)[size]) {
+    each(memory, step, count, [&](int i, T* to) { store_packet<WIDTH>(to, values + i); });
+  }
+};
+
+__device__ inline int64 thread_in_grid() { return blockIdx.x * int64(blockDim.x) + threadIdx.x; }

@@ -1,0 +1,18 @@
+"""Launches the kernels of reduce.cuh."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gradserve_kernels.cuda.reduce_tiling import Cut
+from gradserve_kernels.cuda.runtime import scratch, start
+from gradserve_kernels.job import Array
+
+
+def summarise(cut: Cut, x: Array, options: NDArray[Any]) -> Array:
+    """A buffer with the summary of each lane."""
+    buffers = [scratch(size) for size in cut.scratch]
+    start(cut.summarise, x, cut.geometry, cut.parts, options, buffers[0])
+    for level, rows, groups in zip(cut.levels, buffers, buffers[1:], strict=False):
+        start(level.launch(cut.join), rows, level.rows, cut.lanes, options, groups)
+    return buffers[-1]

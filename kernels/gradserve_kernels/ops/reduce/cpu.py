@@ -1,0 +1,51 @@
+"""Runs a reduction's rule over chunks of the tensor, on several threads."""
+
+from functools import reduce
+
+import numpy as np
+
+from gradserve_kernels.cpu.chunks import Chunks, Index, Mapper, fill
+from gradserve_kernels.job import Array
+from gradserve_kernels.ops.reduce.reduction import Reduction
+from gradserve_kernels.ops.reduce.rules import RULES
+
+
+def run(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -> None:
+    shape, name = reduction.shape, reduction.rule.name
+    x_grad = x_grad.reshape(shape)
+    out_grad = out_grad.reshape(
+        [1 if n in reduction.axes else size for n, size in enumerate(shape)]
+    )
+    if x is not None:
+        _apply_rule(reduction, x.reshape(shape), out_grad, x_grad)
+    elif name == "Mean":
+        wide = np.promote_types(out_grad.dtype, "f8")
+        fill(x_grad, (out_grad.astype(wide) / reduction.length).astype(out_grad.dtype))
+    else:
+        fill(x_grad, out_grad if name == "Total" else np.zeros((), out_grad.dtype))
+
+
+def _apply_rule(reduction: Reduction, x: Array, out_grad: Array, x_grad: Array) -> None:
+    rule = RULES[reduction.rule.name](reduction.rule, x.dtype)
+    chunks = Chunks(x.shape, reduction.axes)
+
+    def work(group: Index, over: Mapper) -> None:
+        only = (
+            chunks.read(x, group, chunks.parts[0], rule.dtype) if len(chunks.parts) == 1 else None
+        )
+
+        def read(part: Index) -> Array:
+            return chunks.read(x, group, part, rule.dtype) if only is None else only
+
+        def finish(part: Index) -> None:
+            chunks.write(x_grad, group, part, rule.gradient(read(part), key, total, grads))
+
+        key = total = None
+        if rule.keyed:
+            key = reduce(np.maximum, over(lambda part: rule.key(read(part)), chunks.parts))
+        if rule.summed:
+            total = rule.join(over(lambda part: rule.total(read(part), key), chunks.parts))
+        grads = chunks.read(out_grad, group, None, rule.dtype)
+        over(finish, chunks.parts)
+
+    chunks.each_group(work)

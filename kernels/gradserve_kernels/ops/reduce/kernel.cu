@@ -1,0 +1,62 @@
+// Gradients of reductions: summarise each lane, then turn each element into its gradient.
+#include "../ops/reduce/rules.cuh"
+#include "scan_tile.cuh"
+
+// Lanes that fit on the chip: each element is read once.
+template <class Rule, class Tile, class T = typename Rule::Element>
+__global__ WHOLE_REDUCTION_BOUNDS(T) void whole_lanes(
+    const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad,
+    const __grid_constant__ typename Tile::Geometry geometry, Options options) {
+  const Rule rule(options);
+  const Tile tile = Tile::own(geometry, 0);
+  T grads[Tile::rounds];
+#pragma unroll
+  for (int round = 0; round < Tile::rounds; ++round) {
+    grads[round] = tile.has_lane[round] ? out_grad[tile.slot[round]] : T{};
+  }
+  typename Tile::Runs runs;
+  tile.load(x, rule.padding(), runs);
+#pragma unroll
+  for (int round = 0; round < Tile::rounds; ++round) {
+    const auto summary = Summary<Rule>::of_team(rule, runs[round], tile.padded(round));
+    const auto lane = rule.prepare(summary.key.value, summary.sum, grads[round]);
+    forget(runs[round]);
+#pragma unroll
+    for (int i = 0; i < Tile::run; ++i) runs[round][i] = rule.gradient(runs[round][i], lane);
+  }
+  tile.store(x_grad, runs);
+}
+
+// The second pass over longer lanes, and the only one for rules that sum nothing. `grid` covers the
+// whole tensor, and its `other` is the lane.
+template <class Rule, class R, class T = typename Rule::Element>
+__global__ __launch_bounds__(256, 4) void apply_summaries(
+    const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad,
+    const __grid_constant__ Grid grid, Options options,
+    const Summary<Rule>* __restrict__ summaries) {
+  const Rule rule(options);
+  const Place place = grid.locate(thread_in_grid());
+  if (place.count == 0) return;
+  const auto prepare = [&](int64 lane) {
+    const auto summary = Rule::SUMMED ? summaries[lane] : Summary<Rule>::none();
+    return rule.prepare(summary.key.value, summary.sum, out_grad[lane]);
+  };
+  T values[R::size] = {};
+  if constexpr (Rule::READS_X) R::load(x + place.offset, grid.step, place.count, T{}, values);
+  // Only rules that sum nothing get runs across lanes: the others take too long to prepare.
+  if (Rule::SUMMED || grid.other_step == 0) {
+    const auto lane = prepare(place.other);
+#pragma unroll
+    for (int i = 0; i < R::size; ++i) values[i] = rule.gradient(values[i], lane);
+  } else {
+#pragma unroll
+    for (int packet = 0; packet < R::packets; ++packet) {
+      const auto lane = prepare(place.other + min(packet, place.count - 1) * grid.other_step);
+#pragma unroll
+      for (int i = packet * R::width; i < (packet + 1) * R::width; ++i) {
+        values[i] = rule.gradient(values[i], lane);
+      }
+    }
+  }
+  R::store(x_grad + place.offset, grid.step, place.count, values);
+}

@@ -1,0 +1,305 @@
+// Each op as a rule for reduce.cuh. On top of what that asks for, a rule has:
+//   prepare(key, sum, out_grad)   what every element of the lane needs
+//   gradient(element, prepared)
+#pragma once
+#include "product.cuh"
+#include "reduce.cuh"
+
+// The base of rules whose gradient needs nothing from the rest of the lane.
+template <class T> struct Local {
+  using Element = T;
+  using Key = float;
+  using Sum = Added<float>;
+  static constexpr bool KEYED = false, SUMMED = false, READS_X = false;
+};
+
+template <class T> struct Total : Local<T> {
+  __device__ explicit Total(Options) {}
+  __device__ T prepare(float, Added<float>, T out_grad) const { return out_grad; }
+  __device__ T gradient(T, T out_grad) const { return out_grad; }
+};
+
+template <class T> struct Mean : Total<T> {
+  double reciprocal;
+  __device__ explicit Mean(Options options) : Total<T>(options), reciprocal(1 / options.divisor) {}
+  __device__ T prepare(float, Added<float>, T out_grad) const {
+    narrow(scale(widen(out_grad), reciprocal), out_grad);
+    return out_grad;
+  }
+};
+
+template <class T> struct Norm1 : Local<T> {
+  static constexpr bool READS_X = true;
+  __device__ explicit Norm1(Options) {}
+  __device__ Real<T> prepare(float, Added<float>, T out_grad) const { return to_real(out_grad); }
+  __device__ T gradient(T element, Real<T> out_grad) const {
+    const Real<T> x = to_real(element);
+    return from_real<T>(x == 0 ? 0 : x != x ? x : times_sign(out_grad, x));
+  }
+};
+
+// The base of rules that add up a term for each element, relative to the lane's largest key.
+template <class T, class Rule> struct Keyed {
+  using Element = T;
+  using R = Real<T>;
+  using Key = R;
+  using Sum = Added<double>;
+  static constexpr bool KEYED = true, SUMMED = true, READS_X = true;
+
+  template <int SIZE> __device__ Sum sum(const T (&x)[SIZE], int, R key) const {
+    const auto term = static_cast<const Rule*>(this)->terms(key);
+    R total = term(x[0]);
+#pragma unroll
+    for (int i = 1; i < SIZE; ++i) total += term(x[i]);
+    return {total};
+  }
+};
+
+// max and min, and of magnitudes, the norms of order ±inf. `order` is ±1 or ±inf to say which.
+template <class T> struct Extreme : Keyed<T, Extreme<T>> {
+  using R = Real<T>;
+  struct Prepared { R key, hit, miss; };
+  unsigned dropped_sign, flipped_sign;
+  bool split_ties;
+
+  __device__ explicit Extreme(Options options)
+      : dropped_sign(isinf(options.order) ? SIGN_BIT : 0),
+        flipped_sign(options.order < 0 ? SIGN_BIT : 0),
+        split_ties(options.split_ties != 0) {}
+
+  __device__ T padding() const {
+    return from_real<T>(flipped_sign ? infinity<R>() : dropped_sign ? 0 : -infinity<R>());
+  }
+  __device__ R key(T element) const {
+    const R x = to_real(element);
+    return with_top_word(x, top_word(x) & ~dropped_sign ^ flipped_sign);
+  }
+  template <int SIZE> __device__ Added<double> sum(const T (&x)[SIZE], int padded, R top) const {
+    int ties = key(padding()) == top ? -padded : 0;
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i) ties += key(x[i]) == top;
+    return {double(ties)};
+  }
+  __device__ Added<double> rebase(Added<double>, R, R) const { return {0}; }
+
+  __device__ Prepared prepare(R top, Added<double> ties, T out_grad) const {
+    R share = to_real(out_grad);
+    if (split_ties && ties.value > 1) share = share / ties.value;
+    return {top, dropped_sign && top == 0 ? 0 : share, top != top ? top : 0};
+  }
+  __device__ T gradient(T x, Prepared lane) const {
+    const R hit = times_sign(lane.hit, to_real(x), dropped_sign);
+    return from_real<T>(key(x) == lane.key ? hit : lane.miss);
+  }
+};
+
+template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
+  using R = Real<T>;
+  struct Prepared { R top, share; };
+  __device__ explicit LogSumExp(Options) {}
+
+  // As a power of two. Infinite entries that equal the top count as finite ones would.
+  __device__ static R below(R x, R top) { return x == top ? 0 : (x - top) * R(1.4426950408889634); }
+
+  __device__ T padding() const { return from_real<T>(-infinity<R>()); }
+  __device__ R key(T x) const { return to_real(x); }
+  __device__ auto terms(R top) const {
+    return [=](T x) { return power_of_two(below(to_real(x), top)); };
+  }
+  __device__ Added<double> rebase(Added<double> sum, R from, R to) const {
+    return {sum.value * power_of_two(below(from, to))};
+  }
+
+  __device__ Prepared prepare(R top, Added<double> sum, T out_grad) const {
+    return {top, top == -infinity<R>() ? 0 : to_real(out_grad) / R(sum.value)};
+  }
+  __device__ T gradient(T x, Prepared lane) const {
+    return from_real<T>(times_power_of_two(lane.share, below(to_real(x), lane.top)));
+  }
+};
+
+// Any order but 0, 1, 2 and ±inf. Magnitudes are taken relative to the largest, or for a negative
+// order the smallest, and as logarithms, since even that ratio may not fit.
+template <class T> struct Norm : Keyed<T, Norm<T>> {
+  using R = Real<T>;
+  struct Prepared { Logarithm<R> unit; R offset, out_grad; };
+  R order;
+  double epsilon;
+
+  __device__ explicit Norm(Options options) : order(options.order), epsilon(options.epsilon) {}
+
+  __device__ T padding() const { return from_real<T>(order < 0 ? infinity<R>() : 0); }
+  __device__ R key(T x) const { return copysign(to_real(x), order); }
+  __device__ auto terms(R top) const {
+    return [unit = logarithm(top), order = order, nothing = to_real(padding())](T element) {
+      const R x = to_real(element);
+      return fabs(x) == nothing ? 0 : power_of_two(order * logarithm(x).minus(unit));
+    };
+  }
+  __device__ Added<double> rebase(Added<double> sum, R from, R to) const {
+    return {from == 0 ? 0 : sum.value * power_of_two(order * logarithm(from).minus(logarithm(to)))};
+  }
+
+  __device__ Prepared prepare(R top, Added<double> sum, T out_grad) const {
+    if (top == 0) return {};
+    // log2(norm + epsilon) is unit + excess. The unit is the larger term's, so the excess is small
+    // wherever an element's logarithm could cancel it.
+    Logarithm<R> unit = logarithm(top);
+    R excess = binary_log(R(sum.value)) / order;
+    if (epsilon > 0) {
+      const Logarithm<double> exact = logarithm(epsilon);
+      const Logarithm<R> of_epsilon = {R(exact.whole), R(exact.rest)};
+      const R lead = of_epsilon.minus(unit) - excess;
+      if (lead > 0) unit = of_epsilon;
+      excess = (lead > 0 ? 0 : excess) + binary_log(1 + power_of_two(-fabs(lead)));
+    }
+    return {unit, (1 - order) * excess, top != top ? top : to_real(out_grad)};
+  }
+  __device__ T gradient(T element, Prepared lane) const {
+    const R x = to_real(element), exponent = (order - 1) * logarithm(x).minus(lane.unit) + lane.offset;
+    const R size = times_power_of_two(lane.out_grad, exponent);
+    return from_real<T>(x == 0 || lane.out_grad == 0 ? 0 : times_sign(size, x));
+  }
+};
+
+// The square of a float32 or less always fits a double, so these need no key.
+template <class T> struct Norm2 {
+  using Element = T;
+  using Key = float;
+  using Sum = Added<double>;
+  static constexpr bool KEYED = false, SUMMED = true, READS_X = true;
+  double epsilon;
+  __device__ explicit Norm2(Options options) : epsilon(options.epsilon) {}
+
+  __device__ T padding() const { return {}; }
+  template <int SIZE> __device__ Sum sum(const T (&x)[SIZE], int, float) const {
+    double total = 0;
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i) total += plain(widen(x[i])) * plain(widen(x[i]));
+    return {total};
+  }
+
+  __device__ double prepare(float, Sum sum, T out_grad) const {
+    if (sum.value == 0) return 0;
+    return plain(widen(out_grad)) * (epsilon > 0 ? 1 / (sqrt(sum.value) + epsilon) : rsqrt(sum.value));
+  }
+  __device__ T gradient(T x, double factor) const {
+    narrow(scale(widen(x), factor), x);
+    return x;
+  }
+};
+
+// A float64's may not, so it is scaled by a power of two, which loses nothing.
+template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
+  struct Prepared { double first, second; };
+  double epsilon;
+  __device__ explicit Norm2(Options options) : epsilon(options.epsilon) {}
+
+  __device__ double padding() const { return 0; }
+  __device__ double key(double x) const { return larger(fabs(x), epsilon); }
+  __device__ auto terms(double top) const {
+    return [unit = two_to(-exponent_of(top))](double x) { return (x * unit) * (x * unit); };
+  }
+  __device__ Sum rebase(Sum sum, double from, double to) const {
+    return {ldexp(sum.value, 2 * (exponent_of(from) - exponent_of(to)))};
+  }
+
+  __device__ Prepared prepare(double top, Sum sum, double out_grad) const {
+    if (top == 0) return {};
+    const double unit = two_to(-exponent_of(top));
+    const double share = out_grad / (sqrt(sum.value) + epsilon * unit), both = share * unit;
+    // One factor where it fits: a tiny x times the unit could underflow though the result does not.
+    const bool fits = fabs(both) > 0x1p-1022 && fabs(both) < infinity<double>();
+    return fits ? Prepared{1, both} : Prepared{unit, share};
+  }
+  __device__ double gradient(double x, Prepared lane) const { return x * lane.first * lane.second; }
+};
+
+// A product that keeps its exponent apart, so that it cannot overflow in any order. Zero is taken
+// as 2^ZERO: dividing it out again gives the product of the others, unless there is a second.
+template <class W> struct Floating {
+  static constexpr int64 ZERO = -(1ll << 50);
+  Product<W> mantissa;
+  int64 exponent;
+
+  __device__ static Floating identity() { return {Product<W>::identity(), 0}; }
+  __device__ Floating normalised() const {
+    const int shift = exponent_of(largest_part(plain(mantissa.value)));
+    return {mantissa.scaled(two_to(-shift)), exponent + shift};
+  }
+  __device__ Floating then(Floating next) const {
+    const int64 sum = max(exponent + next.exponent, 4 * ZERO);
+    return Floating{mantissa.then(next.mantissa), sum}.normalised();
+  }
+};
+
+__device__ inline Saturating reciprocal(Saturating a) { return {__drcp_rn(a.value)}; }
+__device__ inline Guarded reciprocal(Guarded a) { return {__drcp_rn(a.value)}; }
+template <class W> __device__ Complex<W> reciprocal(Complex<W> a) {
+  const complex128 z = plain(a);
+  return scale(conjugate(a), __drcp_rn(z.re * z.re + z.im * z.im));
+}
+
+template <class T> struct Prod {
+  using Element = T;
+  using W = Wide<T>;
+  using Key = float;
+  using Sum = Floating<W>;
+  static constexpr bool KEYED = false, SUMMED = true, READS_X = true;
+  // Narrower elements leave room in a double, so they need not be split one by one.
+  static constexpr bool SPLIT = sizeof(T) == sizeof(W);
+  struct Prepared { W mantissa; int exponent; bool has_zero; };
+  __device__ explicit Prod(Options) {}
+
+  __device__ static bool is_zero(W factor) { return largest_part(plain(factor)) == 0; }
+
+  // Moves the factor's exponent into the result.
+  __device__ static int split(W& factor) {
+    if constexpr (!SPLIT) return 0;
+    const int shift = exponent_of(largest_part(plain(factor)));
+    factor = scale(factor, two_to(-shift));
+    return shift;
+  }
+
+  // In two steps, to reach from the least double to the greatest.
+  __device__ static W shifted(W value, int exponent) {
+    exponent = max(-2044, min(2044, exponent));
+    return scale(scale(value, two_to(exponent >> 1)), two_to(exponent - (exponent >> 1)));
+  }
+
+  __device__ T padding() const { return one<T>(); }
+  template <int SIZE> __device__ Sum sum(const T (&x)[SIZE], int, float) const {
+    Sum product = Sum::identity();
+    int zeros = 0, shifts = 0;
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i) {
+      W factor = conjugate(widen(x[i]));
+      const bool zero = is_zero(factor);
+      zeros += zero;
+      if (zero) factor = one<W>();
+      shifts += split(factor);
+      product.mantissa = product.mantissa.times(factor);
+      if (i % 6 == 5 || i == SIZE - 1) product = product.normalised();
+    }
+    product.exponent += shifts + zeros * Sum::ZERO;
+    return product;
+  }
+
+  __device__ Prepared prepare(float, Sum product, T out_grad) const {
+    W factor = widen(out_grad);
+    const bool has_zero = product.exponent < Sum::ZERO / 2;
+    const int64 exponent = product.exponent + split(factor) - (has_zero ? Sum::ZERO : 0);
+    const int bound = SPLIT ? 4096 : 600, clamped = max(int64(-bound), min(int64(bound), exponent));
+    const W mantissa = product.mantissa.rounded() * factor;
+    return {SPLIT ? mantissa : scale(mantissa, two_to(clamped)), clamped, has_zero};
+  }
+  __device__ T gradient(T x, Prepared lane) const {
+    W factor = conjugate(widen(x));
+    const bool zero = is_zero(factor);
+    if (zero) factor = one<W>();
+    const int shift = split(factor);
+    const W others = lane.mantissa * reciprocal(factor);
+    narrow(SPLIT ? shifted(others, lane.exponent - shift) : others, x);
+    return zero == lane.has_zero ? x : T{};
+  }
+};

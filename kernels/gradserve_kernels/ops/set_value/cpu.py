@@ -1,0 +1,40 @@
+"""set_value's gradients on the CPU."""
+
+import numpy as np
+
+from gradserve_kernels.cpu.chunks import Chunks, Index, Mapper, add_columns, fill
+from gradserve_kernels.job import Array
+from gradserve_kernels.ops.set_value import Assignment
+
+
+def run(
+    assignment: Assignment, out_grad: Array, x_grad: Array = None, value_grad: Array = None
+) -> None:
+    out_grad, zero = out_grad.reshape(assignment.shape), np.zeros((), out_grad.dtype)
+    index = tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in assignment.window)
+    if x_grad is not None and x_grad.size:
+        x_grad = x_grad.reshape(assignment.shape)
+        fill(x_grad, out_grad)
+        fill(x_grad[index], zero)
+    if value_grad is not None and value_grad.size:
+        window = out_grad[index]
+        if window.size == 0:
+            fill(value_grad, zero)
+        elif window.size == value_grad.size:
+            fill(value_grad.reshape(window.shape), window)
+        else:
+            _sum(window, assignment.summed, value_grad)
+
+
+def _sum(window: Array, axes: tuple[int, ...], value_grad: Array) -> None:
+    chunks = Chunks(window.shape, axes)
+    result = value_grad.reshape([1 if n in axes else size for n, size in enumerate(window.shape)])
+    wide = window.dtype if window.dtype.kind == "i" else np.promote_types(window.dtype, "f8")
+
+    def work(group: Index, over: Mapper) -> None:
+        def total(part: Index) -> Array:
+            return chunks.read(window, group, part, wide).sum(1, wide, keepdims=True)
+
+        chunks.write(result, group, None, add_columns(over(total, chunks.parts)))
+
+    chunks.each_group(work)

@@ -1,0 +1,118 @@
+"""Chooses the kernels of kernel.cu for an assignment, and their launches."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from gradserve_core.dtypes import DTYPES, MAX_RANK, NAMES, DType
+from gradserve_kernels.cuda.grid import Grid, divisor, flat_grid, flat_runs, in_vectors
+from gradserve_kernels.cuda.launch import BITS, Kernel, Launch, Limits, int64_struct
+from gradserve_kernels.cuda.reduce_tiling import (
+    Cut,
+    Layout,
+    choose_whole,
+    cut_kernels,
+    part_run,
+    plan_cut,
+    shares,
+)
+from gradserve_kernels.lanes import Axis, reducing, strides_of
+from gradserve_kernels.ops.set_value import Assignment
+
+SOURCE = Path(__file__).with_name("kernel.cu")
+
+
+class Clearing(NamedTuple):
+    launch: Launch
+    grid: NDArray[Any]
+    window: NDArray[Any]
+
+
+class Gathering(NamedTuple):
+    """`launch` writes value_grad: from the window at `start`, or else from `cut`'s summaries."""
+
+    start: int
+    launch: Launch
+    geometry: NDArray[Any] | int
+    cut: Cut | None = None
+
+
+@lru_cache(maxsize=1024)
+def plan_clearing(assignment: Assignment, itemsize: int, aligned: bool) -> Clearing:
+    """For a window that is not empty."""
+    sizes, slices = _merged_slices(assignment)
+    axes = [Axis(size, stride) for size, stride in zip(sizes, strides_of(sizes), strict=True)]
+    with_vectors, without = flat_runs(itemsize)
+    vectors = in_vectors(axes, with_vectors.width) if aligned else None
+    run = with_vectors if vectors else without
+    # A run along the innermost axis has to test each element anew.
+    grid = flat_grid(vectors or axes, run, itemsize, lambda a: 1.2 if a.stride == run.width else 1)
+    fields = [grid.spacing]
+    for taken in reversed(slices):
+        fields += [taken[0], taken[-1] - taken[0], *divisor(taken.step)]
+    fields += [0] * 5 * (MAX_RANK - len(slices))
+    launch = grid.launch(Kernel(SOURCE, f"clear_window<{BITS[itemsize]}, {run}>"))
+    return Clearing(launch, int64_struct(*grid.fields()), int64_struct(*fields))
+
+
+@lru_cache(maxsize=1024)
+def plan_gathering(
+    assignment: Assignment, dtype: DType, aligned: bool, limits: Limits
+) -> Gathering:
+    """For a window that is not empty."""
+    shape, window, summed = assignment
+    pairs = list(zip(window, strides_of(shape), strict=True))
+    start = sum(taken.start * stride for taken, stride in pairs)
+    axes = reducing(
+        tuple(map(len, window)), [taken.step * stride for taken, stride in pairs], summed
+    )
+    element, size = NAMES[dtype], dtype.itemsize
+
+    if all(axis.other or axis.size == 1 for axis in axes):
+        with_vectors, without = flat_runs(size)
+        vectors = in_vectors(axes, with_vectors.width, start) if aligned else None
+        run = with_vectors if vectors else without
+        grid = flat_grid(vectors or axes, run, size)
+        kernel = Kernel(SOURCE, f"copy_window<{BITS[size]}, {run}>")
+        return Gathering(start, grid.launch(kernel), int64_struct(*grid.fields()))
+
+    # At least sizeof(Summary).
+    layout, summary_bytes = Layout.of(axes, size, False), 32 if dtype.kind == "c" else 16
+    if whole := choose_whole(layout, dtype, limits):
+        kernel = Kernel(SOURCE, f"sum_whole_lanes<{whole.share.tile_type(element)}>")
+        launch = whole.launch(kernel, layout, summary_bytes)
+        return Gathering(start, launch, layout.geometry(whole.share.run))
+    cut = plan_cut(SOURCE, f"WideSum<{element}>", layout, size, summary_bytes, limits)
+    launch = Grid([Axis(layout.lanes, 1)]).launch(Kernel(SOURCE, f"narrow_sums<{element}>"))
+    return Gathering(start, launch, layout.lanes, cut)
+
+
+def all_kernels() -> Iterator[Kernel]:
+    """Every kernel that the plans can choose."""
+    for dtype in DTYPES:
+        element, size = NAMES[dtype], dtype.itemsize
+        names = [f"sum_whole_lanes<{share.tile_type(element)}>" for share in shares(size, False)]
+        for run in flat_runs(size):
+            names += [f"{name}<{BITS[size]}, {run}>" for name in ("clear_window", "copy_window")]
+        yield from (Kernel(SOURCE, name) for name in (*names, f"narrow_sums<{element}>"))
+        yield from cut_kernels(SOURCE, f"WideSum<{element}>", part_run(size, False))
+
+
+def _merged_slices(assignment: Assignment) -> tuple[list[int], list[range]]:
+    """Sizes and ascending slices, with each whole axis merged into an unstepped one before it."""
+    sizes, slices = [1], [range(1)]
+    for size, taken in zip(assignment.shape, assignment.window, strict=True):
+        taken, last = taken[:: int(math.copysign(1, taken.step))], slices[-1]
+        if sizes[-1] == 1:
+            sizes[-1], slices[-1] = size, taken
+        elif len(taken) == size and (last.step == 1 or size == 1):
+            sizes[-1] *= size
+            slices[-1] = range(last[0] * size, (last[-1] + 1) * size, last.step)
+        else:
+            sizes.append(size)
+            slices.append(taken)
+    return sizes, slices

@@ -1,0 +1,25 @@
+"""Launches topk's kernels."""
+
+from gradserve_kernels.cuda.runtime import Flag, clear, scratch, start
+from gradserve_kernels.job import Array
+from gradserve_kernels.ops.topk import Scatter
+from gradserve_kernels.ops.topk.faults import check_indices
+from gradserve_kernels.ops.topk.plan import plan
+
+
+def run(scatter: Scatter, indices: Array, out_grad: Array, x_grad: Array) -> None:
+    if scatter.k == 0:
+        clear(x_grad)
+        return
+    chosen = plan(scatter.lanes, scatter.k, x_grad.itemsize, indices.itemsize)
+    seen = clear(scratch(chosen.bitmap_bytes)) if chosen.bitmap_bytes else 0
+    # The host waits for the check alone, so the GPU has the scatter to go on with meanwhile.
+    with Flag() as fault:
+        start(chosen.check, indices, chosen.scatter, seen, fault.address)
+        fault.mark()
+        if chosen.tiles is None:
+            start(chosen.write, indices, out_grad, clear(x_grad), chosen.scatter)
+        else:
+            start(chosen.write, indices, out_grad, x_grad, chosen.scatter, chosen.tiles)
+    if fault.is_set:
+        check_indices(scatter, indices.get())

@@ -1,0 +1,68 @@
+"""Chooses the kernels of kernel.cu for a shape, and their launches."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from gradserve_kernels.cuda.grid import FLAT_THREADS, divisor
+from gradserve_kernels.cuda.launch import BITS, Kernel, Launch, int64_struct, round_up
+from gradserve_kernels.lanes import Lanes, ceil_div
+
+SOURCE = Path(__file__).with_name("kernel.cu")
+TILE_BYTES = 32 * 1024
+ROW_BYTES = 512
+# Up to this k, comparing indices in pairs is faster than a bitmap.
+PAIRWISE_K = 32
+
+
+class Plan(NamedTuple):
+    """Without `tiles`, `write` needs x_grad cleared first."""
+
+    check: Launch
+    bitmap_bytes: int
+    write: Launch
+    scatter: NDArray[Any]
+    tiles: NDArray[Any] | None
+
+
+@lru_cache(maxsize=1024)
+def plan(lanes: Lanes, k: int, itemsize: int, index_size: int) -> Plan:
+    """For k of 1 or more."""
+    (slabs, length, stride), entries = lanes, lanes.total * k
+    check, fused, plain = _kernels(itemsize, index_size)
+    each_entry = ((ceil_div(entries, FLAT_THREADS),), (FLAT_THREADS,))
+    bitmap_bytes = 4 * ceil_div(math.prod(lanes), 32) if k > PAIRWISE_K else 0
+    scatter = int64_struct(entries, slabs, length, *divisor(k), *divisor(stride))
+
+    room = TILE_BYTES // itemsize
+    columns = stride
+    if length * stride > room and stride * itemsize > 2 * ROW_BYTES:
+        columns = min(stride, round_up(room // length + 1, ROW_BYTES // itemsize))
+    # Each tile of a lane reads all its entries, so together they must stay well below its bytes.
+    rows = min(length, max(room // columns, 8 * k * (index_size + itemsize) // itemsize))
+    if rows * columns > 32 * room:
+        return Plan(
+            Launch(check, *each_entry), bitmap_bytes, Launch(plain, *each_entry), scatter, None
+        )
+
+    together = max(1, room // (length * stride)) if (rows, columns) == (length, stride) else 1
+    across, down = ceil_div(stride, columns), ceil_div(length, rows)
+    write = Launch(fused, (ceil_div(slabs, together) * down * across,), (FLAT_THREADS,))
+    tiles = int64_struct(together, rows, *divisor(columns), *divisor(across), *divisor(down))
+    return Plan(Launch(check, *each_entry), bitmap_bytes, write, scatter, tiles)
+
+
+def all_kernels() -> Iterator[Kernel]:
+    """Every kernel that `plan` can choose."""
+    for itemsize in (2, 4, 8):
+        yield from (*_kernels(itemsize, 4), *_kernels(itemsize, 8))
+
+
+def _kernels(itemsize: int, index_size: int) -> list[Kernel]:
+    element, index = BITS[itemsize], BITS[index_size]
+    writers = [f"{name}<{element}, {index}>" for name in ("clear_and_scatter", "scatter_only")]
+    return [Kernel(SOURCE, name) for name in (f"check_indices<{index}>", *writers)]
