@@ -157,7 +157,7 @@ def main():
         ),
         "## Conventions",
         "Here there is no derivative, or the libraries define the op differently, so no answer is "
-        "wrong. [Paddle's conventions](../paddle.md) are available as options.",
+        "wrong. [From Paddle's kernels](../paddle.md) says how to get Paddle's.",
         table(
             ["question", "op", "x", "out_grad", "our rule", *LIBRARIES],
             [[name, *row(case, "the same", "{}")] for name, case in CONVENTIONS.items()],

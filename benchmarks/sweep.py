@@ -15,6 +15,7 @@ from benchmarks.report import options_parser, table, write_page
 from benchmarks.timing import as_ours, copy_rate, machine, milliseconds, waiter
 from gradserve_core.dtypes import NAMES
 from gradserve_kernels.cuda.runtime import compiled
+from gradserve_kernels.devices import open_device
 from gradserve_kernels.ops import OPS, all_kernels
 
 TENSOR_BYTES = 2**28
@@ -98,6 +99,7 @@ def report(points, folder):
 
 def main():
     options = options_parser(__doc__).parse_args()
+    open_device("cuda")
     with ThreadPoolExecutor(initializer=cupy.cuda.Device(0).use) as pool:
         list(pool.map(compiled, all_kernels()))
     points = list(sweep(copy_rate("cuda")))

@@ -1,6 +1,7 @@
 """Launch planning and compilation, which need no GPU."""
 
 import math
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,11 @@ import regimes
 from accuracy import DTYPES
 from gradserve_kernels.cuda.grid import divisor
 from gradserve_kernels.cuda.launch import OPTIONS, source_text
+from gradserve_kernels.cuda.reduce_tiling import summary_size
 from gradserve_kernels.lanes import Lanes
 from gradserve_kernels.ops.cumprod import plan as cumprod
+from gradserve_kernels.ops.reduce import plan as reduce
+from gradserve_kernels.ops.set_value import plan as set_value
 from regimes import ALL_KERNELS, H100, T4
 
 
@@ -74,25 +78,50 @@ def test_division_by_multiplying_is_exact(value, number):
         assert 2 * near * (magic % 2**64) >> 64 + shift == near // value
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no macOS build")
-@pytest.mark.parametrize("architecture", [75, 90, 120])
-def test_kernels_compile(architecture):
-    """All for the oldest GPU. Only ptx.cuh differs on later ones, and bfloat16 uses all of it."""
+def compiler_log(text, architecture, *names):
+    if sys.platform == "darwin":
+        pytest.skip("NVRTC has no macOS build")
     import cupy  # noqa: F401 - it finds the NVRTC library
     from cupy_backends.cuda.libs import nvrtc
 
-    def compile_one(kernel):
-        program = nvrtc.createProgram(source_text(kernel.source), kernel.source.name, [], [])
-        try:
-            nvrtc.addNameExpression(program, kernel.name)
-            nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{architecture}"])
-        except nvrtc.NVRTCError:
-            return f"{kernel.name}: {nvrtc.getProgramLog(program)}"
-        else:
-            return nvrtc.getProgramLog(program).strip("\0\n ")
-        finally:
-            nvrtc.destroyProgram(program)
+    program = nvrtc.createProgram(text, "kernel.cu", [], [])
+    try:
+        for name in names:
+            nvrtc.addNameExpression(program, name)
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{architecture}"])
+        return nvrtc.getProgramLog(program).strip("\0\n ")
+    except nvrtc.NVRTCError:
+        return f"{names} failed: {nvrtc.getProgramLog(program)}"
+    finally:
+        nvrtc.destroyProgram(program)
 
-    chosen = [kernel for kernel in ALL_KERNELS if architecture == 75 or "bfloat16" in kernel.name]
-    with ThreadPoolExecutor() as pool:
-        assert [log for log in pool.map(compile_one, chosen) if log] == []
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize("family", sorted({kernel.source.parent.name for kernel in ALL_KERNELS}))
+def test_kernels_compile(family, architecture):
+    """All for the oldest GPU. Only ptx.cuh differs on later ones; 16-bit types use all of it."""
+    chosen = sorted(
+        kernel
+        for kernel in ALL_KERNELS
+        if kernel.source.parent.name == family
+        and (architecture == 75 or re.search("bfloat16|short", kernel.name))
+    )
+    names = [kernel.name for kernel in chosen]
+    text = source_text(chosen[0].source)
+    # The first use loads NVRTC, which is not safe from several threads at once.
+    assert compiler_log(text, architecture) == ""
+    with ThreadPoolExecutor(4) as pool:
+        logs = pool.map(lambda part: compiler_log(text, architecture, *names[part::4]), range(4))
+    assert list(logs) == [""] * 4
+
+
+def test_plans_leave_room_for_the_structs_that_kernels_store():
+    claims = {cumprod.SOURCE: [], reduce.SOURCE: [], set_value.SOURCE: []}
+    for dtype in map(np.dtype, DTYPES):
+        claims[cumprod.SOURCE].append((f"Span<Wide<{dtype}>>", cumprod.span_size(dtype)))
+        rules = [(reduce, name) for name, dtypes in reduce.SUMMED_RULES.items() if dtype in dtypes]
+        for plan, name in [*rules, (set_value, "WideSum")]:
+            claims[plan.SOURCE].append((f"Summary<{name}<{dtype}>>", summary_size(name, dtype)))
+    for source, sizes in claims.items():
+        checks = "".join(f"static_assert(sizeof({kind}) <= {size});\n" for kind, size in sizes)
+        assert compiler_log(source_text(source) + checks, 75) == ""

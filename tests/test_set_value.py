@@ -99,6 +99,7 @@ def test_invalid_arguments(http, arguments, field, says):
         (np.s_[:, np.array([0])], "index array"),
         (np.ones((2, 3), bool), "mask"),
         (True, "mask"),
+        (np.array(True), "mask"),
         (np.s_[0, 0, 0], "3 entries"),
         (np.s_[..., ...], "ellipsis"),
         (np.s_[:, -4], "-4 for axis 1"),

@@ -43,6 +43,7 @@ def test_random_cases(client, shape, data):
         ({"indices": [1, 2, 1]}, "indices", "holds 1 twice"),
         ({"indices": [0, 1.5, 2]}, "indices", "fraction"),
         ({"indices": np.zeros(3)}, "indices", "'float64'"),
+        ({"indices": [True, False, True]}, "indices", "mask"),
         ({"x_shape": [2]}, "indices", "as long or shorter"),
         ({"x_shape": [1, 5]}, "indices", "[1, 5]"),
         ({"indices": [0, 1]}, "out_grad", "[2]"),

@@ -44,7 +44,8 @@ def _bounds(item: Any, axis: int, size: int) -> tuple[int, int, int]:
             return (taken[0], taken[0] + 1, 1) if taken else (0, 0, 1)
         # A negative end would count from the back; this one is before the first element.
         return taken.start, taken.stop if taken.stop >= 0 else -size - 1, taken.step
-    if isinstance(item, bool | np.bool_ | list | tuple | range) or np.ndim(item):
+    is_flag = isinstance(item, bool) or "bool" in str(getattr(item, "dtype", ""))
+    if is_flag or isinstance(item, list | tuple | range) or np.ndim(item):
         raise _invalid(
             "has an index array or a mask; only integers, slices, None and ... are supported"
         )

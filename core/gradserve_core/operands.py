@@ -94,6 +94,8 @@ def _numbers(field: str, value: object) -> NDArray[Any]:
 def _number(field: str, item: object) -> object:
     if isinstance(item, np.generic) or (isinstance(item, np.ndarray) and item.ndim == 0):
         item = item.item()
+    if isinstance(item, bool) and field == "indices":
+        raise InvalidArgumentError("indices holds true or false; use positions, not a mask", field)
     if isinstance(item, _PLAIN_NUMBERS):
         return item
     if isinstance(item, str) and item in NON_FINITE:

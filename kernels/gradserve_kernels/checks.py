@@ -9,6 +9,9 @@ from gradserve_core.errors import InvalidArgumentError, quote
 from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.job import Tensor
 
+# NumPy's limit on the axes of x[index]; every other list is shorter.
+LONGEST_LIST = 64
+
 
 def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"{field} must be {wanted}, not {quote(value)}", field)
@@ -28,6 +31,9 @@ def check_integer(field: str, value: object) -> int:
 def check_integers(field: str, value: object) -> list[int]:
     """A list of integers, or one alone."""
     given = plain(value)
+    if isinstance(given, list | tuple | range) and len(given) > LONGEST_LIST:
+        detail = f"{field} has {len(given):,} entries; the most is {LONGEST_LIST}"
+        raise InvalidArgumentError(detail, field)
     numbers = (
         [plain(item) for item in given] if isinstance(given, list | tuple | range) else [given]
     )

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gradserve_core.dtypes import DType, Shape
+from gradserve_core.errors import TooLargeError
 
 # NumPy's or CuPy's. CuPy ships no annotations.
 Array: TypeAlias = Any
@@ -42,6 +43,8 @@ class Job(NamedTuple):
     def run(
         self, backend: str, place: Callable[[Array], Array], empty: Callable[[Shape, DType], Array]
     ) -> dict[str, Array]:
+        if self.output_size >= 2**59:
+            raise TooLargeError(f"no array can hold {self.output_size:,} elements")
         outputs = {name: empty(shape, self.dtype) for name, shape in self.outputs.items()}
         if self.output_size:
             inputs = {name: place(array) for name, array in self.inputs.items()}

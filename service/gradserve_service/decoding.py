@@ -70,7 +70,7 @@ class RequestDecoder:
             raise MalformedBodyError(detail) from error
 
     def _unknown(self, name: str) -> InvalidArgumentError:
-        close = difflib.get_close_matches(name, self._parameters, 1)
+        close = difflib.get_close_matches(name, self._parameters, 1, 0.8)
         hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(self._parameters)}"
         return InvalidArgumentError(f"{self._op} has no argument {quote(name)}; {hint}", name)
 

@@ -2,11 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gradserve_kernels.cuda.reduce_tiling import Cut
 from gradserve_kernels.cuda.runtime import scratch, start
 from gradserve_kernels.job import Array
+
+
+def rule_options(
+    order: float = 0, epsilon: float = 0, split_ties: bool = True, divisor: int = 1
+) -> NDArray[Any]:
+    """The kernel argument `Options`."""
+    return np.array([(order, epsilon, split_ties, divisor)], "f8, f8, f8, f8")
 
 
 def summarise(cut: Cut, x: Array, options: NDArray[Any]) -> Array:

@@ -55,6 +55,11 @@ def shares(itemsize: int, vectors: bool) -> list[Share]:
     return [Share(Run(width, packets), rounds) for packets, rounds in table.get(itemsize, [])]
 
 
+def summary_size(rule: str, dtype: DType) -> int:
+    """At least sizeof(Summary<rule>). A test holds it to that."""
+    return 16 * (2 if rule.startswith("Prod") else 1) * (2 if dtype.kind == "c" else 1)
+
+
 def part_run(itemsize: int, vectors: bool) -> Run:
     return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, min(32, 64 // itemsize))
 

@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limits) -> Plan:
-    span_bytes = _span_bytes(dtype)
+    span_bytes = span_size(dtype)
     tiling = Tiler(lanes, dtype, span_bytes, limits).choose(aligned)
     regime: Regime = "spread"
     if tiling.tiles == 1:
@@ -83,8 +83,8 @@ _TILE_KERNELS: dict[Regime, tuple[str, ...]] = {
 }
 
 
-def _span_bytes(dtype: DType) -> int:
-    """At least sizeof(Span)."""
+def span_size(dtype: DType) -> int:
+    """At least sizeof(Span). A test holds it to that."""
     return {"int32": 8, "float64": 32, "complex64": 32, "complex128": 48}.get(NAMES[dtype], 16)
 
 

@@ -19,8 +19,8 @@ def run(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -
     if x is not None:
         _apply_rule(reduction, x.reshape(shape), out_grad, x_grad)
     elif name == "Mean":
-        wide = np.promote_types(out_grad.dtype, "f8")
-        fill(x_grad, (out_grad.astype(wide) / reduction.length).astype(out_grad.dtype))
+        shares, wide = np.empty_like(out_grad), np.promote_types(out_grad.dtype, "f8")
+        fill(x_grad, np.divide(out_grad, reduction.length, shares, dtype=wide, casting="unsafe"))
     else:
         fill(x_grad, out_grad if name == "Total" else np.zeros((), out_grad.dtype))
 

@@ -3,10 +3,9 @@
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_kernels.cuda.reduce import summarise
+from gradserve_kernels.cuda.reduce import rule_options, summarise
 from gradserve_kernels.cuda.runtime import aligned, clear, limits, start
 from gradserve_kernels.job import Array
 from gradserve_kernels.lanes import Axis, reducing, strides_of
@@ -28,5 +27,5 @@ def run(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -
 @lru_cache(maxsize=1024)
 def _describe(reduction: Reduction) -> tuple[tuple[Axis, ...], NDArray[Any]]:
     rule, shape = reduction.rule, reduction.shape
-    options = np.array([rule.order, rule.epsilon, rule.split_ties, reduction.length], np.float64)
-    return reducing(shape, strides_of(shape), reduction.axes), options.view("f8, f8, f8, f8")
+    options = rule_options(rule.order, rule.epsilon, rule.split_ties, reduction.length)
+    return reducing(shape, strides_of(shape), reduction.axes), options

@@ -20,6 +20,7 @@ from gradserve_kernels.cuda.reduce_tiling import (
     part_run,
     plan_cut,
     shares,
+    summary_size,
 )
 from gradserve_kernels.lanes import Axis, Lanes
 
@@ -44,8 +45,7 @@ def plan(name: str, axes: tuple[Axis, ...], dtype: DType, aligned: bool, limits:
     layout = Layout.of(axes, size, aligned)
     if name in LOCAL_RULES:
         return _apply(rule, axes, size, layout.vectors, None)
-    # At least sizeof(Summary).
-    summary_bytes = 16 if name != "Prod" else 64 if dtype.kind == "c" else 32
+    summary_bytes = summary_size(rule, dtype)
     if not layout.vectors and (staged := _staged(rule, layout, dtype, summary_bytes, limits)):
         return staged
     if whole := choose_whole(layout, dtype, limits):

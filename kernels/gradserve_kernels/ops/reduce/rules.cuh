@@ -114,7 +114,8 @@ template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
     return {top, top == -infinity<R>() ? 0 : to_real(out_grad) / R(sum.value)};
   }
   __device__ T gradient(T x, Prepared lane) const {
-    return from_real<T>(times_power_of_two(lane.share, below(to_real(x), lane.top)));
+    const R exponent = below(to_real(x), lane.top);
+    return from_real<T>(exponent == -infinity<R>() ? 0 : times_power_of_two(lane.share, exponent));
   }
 };
 
@@ -184,14 +185,15 @@ template <class T> struct Norm2 {
     return plain(widen(out_grad)) * (epsilon > 0 ? 1 / (sqrt(sum.value) + epsilon) : rsqrt(sum.value));
   }
   __device__ T gradient(T x, double factor) const {
-    narrow(scale(widen(x), factor), x);
-    return x;
+    T result;
+    narrow(scale(widen(x), factor), result);
+    return to_real(x) == 0 ? T{} : result;
   }
 };
 
 // A float64's may not, so it is scaled by a power of two, which loses nothing.
 template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
-  struct Prepared { double first, second; };
+  struct Prepared { double unit, reciprocal, last; };
   double epsilon;
   __device__ explicit Norm2(Options options) : epsilon(options.epsilon) {}
 
@@ -207,12 +209,15 @@ template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
   __device__ Prepared prepare(double top, Sum sum, double out_grad) const {
     if (top == 0) return {};
     const double unit = two_to(-exponent_of(top));
-    const double share = out_grad / (sqrt(sum.value) + epsilon * unit), both = share * unit;
+    const double reciprocal = 1 / (sqrt(sum.value) + epsilon * unit);
     // One factor where it fits: a tiny x times the unit could underflow though the result does not.
-    const bool fits = fabs(both) > 0x1p-1022 && fabs(both) < infinity<double>();
-    return fits ? Prepared{1, both} : Prepared{unit, share};
+    const double all = out_grad * reciprocal * unit;
+    const bool fits = fmin(fabs(all), fabs(out_grad)) > 0x1p-960 && fabs(all) < infinity<double>();
+    return fits ? Prepared{1, 1, all} : Prepared{unit, reciprocal, out_grad};
   }
-  __device__ double gradient(double x, Prepared lane) const { return x * lane.first * lane.second; }
+  __device__ double gradient(double x, Prepared lane) const {
+    return x == 0 ? 0 : x * lane.unit * lane.reciprocal * lane.last;
+  }
 };
 
 // A product that keeps its exponent apart, so that it cannot overflow in any order. Zero is taken

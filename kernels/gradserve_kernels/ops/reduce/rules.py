@@ -83,7 +83,7 @@ class LogSumExp(Base):
     def gradient(self, x: Array, key: Array, total: Array, out_grad: Array) -> Array:
         # In halves: the exponential alone may underflow where the result does not.
         half = np.exp(0.5 * self._below(x, key))
-        return np.where(key == -np.inf, 0, out_grad / total) * half * half
+        return _times(half, np.where(key == -np.inf, 0, out_grad / total)) * half
 
 
 class Norm2(Base):
@@ -96,7 +96,7 @@ class Norm2(Base):
         return np.maximum(abs(x).max(1, keepdims=True), self.epsilon)
 
     def _unit(self, key: Array) -> Array:
-        return 1.0 if key is None else np.ldexp(1.0, -np.frexp(key)[1].clip(-1022, 1022))
+        return 1.0 if key is None else np.ldexp(1.0, (1 - np.frexp(key)[1]).clip(-1022, 1022))
 
     def total(self, x: Array, key: Array) -> Array:
         return np.square(x if key is None else x * self._unit(key)).sum(1, keepdims=True)
@@ -104,14 +104,13 @@ class Norm2(Base):
     def gradient(self, x: Array, key: Array, total: Array, out_grad: Array) -> Array:
         unit = self._unit(key)
         norm = np.sqrt(total) + self.epsilon * unit
-        share = np.where(norm == 0, 0, out_grad / norm)
-        if key is not None:
-            # One factor where it fits: a tiny x times the unit could underflow needlessly.
-            fits = np.isfinite(share * unit) & (abs(share * unit) > 2.0**-1022)
-            x *= np.where(fits, 1, unit)
-            share = np.where(fits, share * unit, share)
-        x *= share
-        return x
+        reciprocal = np.where(norm == 0, 0, 1 / norm)
+        # One factor where it fits: a tiny x times the unit could underflow needlessly.
+        factor = out_grad * reciprocal * unit
+        fits = np.isfinite(factor) & (np.minimum(abs(factor), abs(out_grad)) > 2.0**-960)
+        if fits.all():
+            return np.multiply(x, factor, out=x)
+        return np.where(fits, x * factor, _times(x * unit * reciprocal, out_grad))
 
 
 class Norm(Base):
@@ -120,7 +119,7 @@ class Norm(Base):
 
     def _log_ratio(self, x: Array, key: Array) -> Array:
         """log2 |x / key|, where that ratio may not fit a double."""
-        if not self.is_double:
+        if not (self.is_double or self.epsilon):
             return np.log2(abs(x / key))
         (mantissa, exponent), (key_mantissa, key_exponent) = np.frexp(x), np.frexp(key)
         return np.log2(abs(mantissa / key_mantissa)) + (exponent - key_exponent)

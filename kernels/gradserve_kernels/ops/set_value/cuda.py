@@ -1,14 +1,12 @@
 """Launches set_value's kernels."""
 
-import numpy as np
-
-from gradserve_kernels.cuda.reduce import summarise
+from gradserve_kernels.cuda.reduce import rule_options, summarise
 from gradserve_kernels.cuda.runtime import aligned, clear, copy, limits, start
 from gradserve_kernels.job import Array
 from gradserve_kernels.ops.set_value import Assignment
 from gradserve_kernels.ops.set_value.plan import plan_clearing, plan_gathering
 
-NO_OPTIONS = np.zeros(1, "f8, f8, f8, f8")
+NO_OPTIONS = rule_options()
 
 
 def run(

@@ -19,6 +19,7 @@ from gradserve_kernels.cuda.reduce_tiling import (
     part_run,
     plan_cut,
     shares,
+    summary_size,
 )
 from gradserve_kernels.lanes import Axis, reducing, strides_of
 from gradserve_kernels.ops.set_value import Assignment
@@ -80,13 +81,13 @@ def plan_gathering(
         kernel = Kernel(SOURCE, f"copy_window<{BITS[size]}, {run}>")
         return Gathering(start, grid.launch(kernel), int64_struct(*grid.fields()))
 
-    # At least sizeof(Summary).
-    layout, summary_bytes = Layout.of(axes, size, False), 32 if dtype.kind == "c" else 16
+    rule, layout = f"WideSum<{element}>", Layout.of(axes, size, False)
+    summary_bytes = summary_size(rule, dtype)
     if whole := choose_whole(layout, dtype, limits):
         kernel = Kernel(SOURCE, f"sum_whole_lanes<{whole.share.tile_type(element)}>")
         launch = whole.launch(kernel, layout, summary_bytes)
         return Gathering(start, launch, layout.geometry(whole.share.run))
-    cut = plan_cut(SOURCE, f"WideSum<{element}>", layout, size, summary_bytes, limits)
+    cut = plan_cut(SOURCE, rule, layout, size, summary_bytes, limits)
     launch = Grid([Axis(layout.lanes, 1)]).launch(Kernel(SOURCE, f"narrow_sums<{element}>"))
     return Gathering(start, launch, layout.lanes, cut)
 
