@@ -11,7 +11,7 @@ import torch
 from gradserve_core.dtypes import BFLOAT16
 
 
-def milliseconds(call, wait, batch_seconds=0.03, batches=5):
+def milliseconds(call, wait, batch_seconds=0.03):
     """The median over batches of the time of one call. `wait(result)` ends a batch."""
 
     def batch(calls):
@@ -23,7 +23,7 @@ def milliseconds(call, wait, batch_seconds=0.03, batches=5):
 
     batch(1)
     calls = max(1, round(batch_seconds / batch(1)))
-    return 1000 * statistics.median(batch(calls) for _ in range(batches))
+    return 1000 * statistics.median(batch(calls) for _ in range(5))
 
 
 def waiter(device):

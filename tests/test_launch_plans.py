@@ -47,7 +47,8 @@ def test_cumprod_plans_fit_the_device_with_under_5_percent_scratch(lanes, dtype,
     plan = cumprod.plan(lanes, False, dtype, aligned, limits)
     for launch in regimes.cumprod_launches(plan):
         assert_launchable(launch, limits)
-    most_threads = 256 if plan.regime != "whole" else 384 if dtype.kind == "c" else 512
+    bounds = {"whole": 384 if dtype.kind == "c" else 512, "walk": 256}
+    most_threads = bounds.get(plan.regime, 512 if dtype.itemsize == 2 else 256)
     assert math.prod(plan.tiling.block) <= most_threads
     assert sum(plan.scratch) < 0.05 * math.prod(lanes) * dtype.itemsize
 

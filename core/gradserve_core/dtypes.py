@@ -38,9 +38,9 @@ def check_shape(field: str, shape: Sequence[int]) -> Shape:
     """`shape` as a tuple, if an array can have it."""
     if len(shape) > MAX_RANK:
         fault = f"has {len(shape)} axes; the most is {MAX_RANK}"
-    elif any(length < 0 for length in shape):
+    elif shape and min(shape) < 0:
         fault = f"has a negative length in {list(shape)}"
-    elif math.prod(length for length in shape if length) >= 2**59 and 0 in shape:
+    elif 0 in shape and math.prod(length for length in shape if length) >= 2**59:
         # Such a tensor has no bytes, so no size limit stops it, but its strides would overflow.
         fault = f"has lengths {list(shape)} that are too large for any array"
     else:

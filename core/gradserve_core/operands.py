@@ -41,22 +41,19 @@ def from_numbers(field: str, numbers: object, dtype: DType) -> NDArray[Any]:
 
 def _bare(value: object) -> bool:
     """Whether it has no dtype of its own. A list of arrays has theirs."""
+    first = value
     for _ in range(MAX_RANK):
-        if not (isinstance(value, list | tuple) and value):
+        if not (isinstance(first, (list, tuple)) and first):
             break
-        value = value[0]
-        if hasattr(value, "dtype"):
-            return False
-        if not isinstance(value, list | tuple):
-            return True
-    if isinstance(value, str):
-        return value in NON_FINITE
-    # np.float64 is a float too, but it carries a dtype.
-    return isinstance(value, list | tuple | range) or type(value) in _PLAIN_NUMBERS
+        first = first[0]
+    if hasattr(first, "dtype"):
+        return False
+    is_spelt = isinstance(value, str) and value in NON_FINITE
+    return is_spelt or isinstance(value, (list, tuple, range, *_PLAIN_NUMBERS))
 
 
 def _typed(field: str, value: object, to_array: Callable[[Any], Any]) -> NDArray[Any]:
-    if any(map(np.ma.isMaskedArray, value if isinstance(value, list | tuple) else [value])):
+    if any(map(np.ma.isMaskedArray, value if isinstance(value, (list, tuple)) else [value])):
         raise InvalidArgumentError(f"{field} has a masked array; pass its .filled(value)", field)
     try:
         array: NDArray[Any] = to_array(value)

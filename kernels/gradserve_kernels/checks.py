@@ -11,6 +11,7 @@ from gradserve_kernels.job import Tensor
 
 # NumPy's limit on the axes of x[index]; every other list is shorter.
 LONGEST_LIST = 64
+_NUMPY_VALUES = (np.generic, np.ndarray)
 
 
 def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
@@ -19,11 +20,11 @@ def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
 
 def plain(value: object) -> object:
     """A NumPy value as the Python value that the client would send for it."""
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    return value.tolist() if isinstance(value, _NUMPY_VALUES) else value
 
 
 def check_integer(field: str, value: object) -> int:
-    if type(number := plain(value)) is not int:
+    if type(number := value if type(value) is int else plain(value)) is not int:
         raise wrong(field, "an integer", value)
     return number
 
@@ -31,12 +32,12 @@ def check_integer(field: str, value: object) -> int:
 def check_integers(field: str, value: object) -> list[int]:
     """A list of integers, or one alone."""
     given = plain(value)
-    if isinstance(given, list | tuple | range) and len(given) > LONGEST_LIST:
+    if not isinstance(given, (list, tuple, range)):
+        given = [given]
+    if len(given) > LONGEST_LIST:
         detail = f"{field} has {len(given):,} entries; the most is {LONGEST_LIST}"
         raise InvalidArgumentError(detail, field)
-    numbers = (
-        [plain(item) for item in given] if isinstance(given, list | tuple | range) else [given]
-    )
+    numbers = [item if type(item) is int else plain(item) for item in given]
     integers = [number for number in numbers if type(number) is int]
     if len(integers) < len(numbers):
         raise wrong(field, "an integer or a list of integers", value)

@@ -12,7 +12,6 @@ constexpr int MAX_AXES = 16;
 struct Divisor {
   int64 value, magic, shift;
   __device__ int64 divide(int64 number) const { return __umul64hi(2 * number, magic) >> int(shift); }
-  __device__ bool divides(int64 number) const { return divide(number) * value == number; }
 };
 
 // `other` is the axis's stride in a second tensor.
@@ -61,13 +60,7 @@ template <int WIDTH, int PACKETS> struct Run {
   // Calls visit(first, pointer) for each packet, where `first` counts elements.
   template <class T, class Visit>
   __device__ static void each(T* memory, int64 step, int count, Visit visit) {
-    // Or every address is kept from the load to the store, and they spill.
-    forget(step);
-    forget(count);
-#pragma unroll
-    for (int packet = 0; packet < PACKETS; ++packet, memory += step) {
-      if (packet < count) visit(packet * WIDTH, memory);
-    }
+    for_each_step<PACKETS>(memory, step, count, [&](int i, T* at) { visit(i * WIDTH, at); });
   }
 
   template <class T>

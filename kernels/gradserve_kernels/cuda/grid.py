@@ -1,11 +1,11 @@
 """Describes strided tensors to grid.cuh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradserve_core.dtypes import MAX_RANK
-from gradserve_kernels.cuda.launch import VECTOR_BYTES, Kernel, Launch
+from gradserve_kernels.cuda.launch import VECTOR_BYTES, Kernel, Launch, round_up
 from gradserve_kernels.lanes import Axis, ceil_div
 
 FLAT_THREADS = 256
@@ -22,9 +22,9 @@ class Run(NamedTuple):
         return f"Run<{self.width}, {self.packets}>"
 
 
-def flat_runs(itemsize: int) -> tuple[Run, Run]:
-    """For kernels that only stream: the run with vectors, and the one without."""
-    return Run(VECTOR_BYTES // itemsize, 4), Run(1, min(16, 64 // itemsize))
+def streaming_run(itemsize: int, vectors: bool) -> Run:
+    """For kernels that keep nothing: 64 bytes a thread."""
+    return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, 64 // itemsize)
 
 
 def in_vectors(axes: Sequence[Axis], width: int, start: int = 0) -> list[Axis] | None:
@@ -48,11 +48,13 @@ class Grid(NamedTuple):
     axes: Sequence[Axis]
     run_axis: int = 0
     packets: int = 1
+    spacing_multiple: int = 1
 
     @property
     def spacing(self) -> int:
         """The distance, along the run's axis, between a thread's packets."""
-        return ceil_div(self.axes[self.run_axis].size, self.packets)
+        size = self.axes[self.run_axis].size
+        return min(size, round_up(ceil_div(size, self.packets), self.spacing_multiple))
 
     @property
     def sizes(self) -> list[int]:
@@ -76,15 +78,22 @@ class Grid(NamedTuple):
 
 
 def flat_grid(
-    axes: Sequence[Axis], run: Run, itemsize: int, cost: Callable[[Axis], float] = lambda axis: 1
+    axes: Sequence[Axis],
+    run: Run,
+    itemsize: int,
+    across_lanes: float = 1,
+    multiples: Sequence[int] = (1,) * MAX_RANK,
 ) -> Grid:
     """The grid with the fewest idle threads whose warps still touch whole cache lines.
 
-    `cost` weighs the choice of the run's axis. Of equals, the innermost keeps a block's work close.
+    `across_lanes` weighs a run along an axis that has an `other` stride, and `multiples` has each
+    axis's `spacing_multiple`. Of equals, the innermost axis keeps a block's work close together.
     """
 
     def badness(grid: Grid) -> float:
         together = math.prod(grid.sizes[grid.run_axis :]) * run.width * itemsize
-        return grid.slots * cost(axes[grid.run_axis]) * math.sqrt(max(1, 2 * CACHE_LINE / together))
+        weight = across_lanes if axes[grid.run_axis].other else 1
+        return grid.slots * weight * math.sqrt(max(1, 2 * CACHE_LINE / together))
 
-    return min((Grid(axes, n, run.packets) for n in reversed(range(len(axes)))), key=badness)
+    grids = (Grid(axes, n, run.packets, multiples[n]) for n in reversed(range(len(axes))))
+    return min(grids, key=badness)

@@ -52,9 +52,12 @@ template <class Real> __device__ complex128 plain(Complex<Real> a) {
   return {plain(a.re), plain(a.im)};
 }
 
+__device__ inline bool equals_zero(double a) { return a == 0; }
+__device__ inline bool equals_zero(complex128 a) { return a.re == 0 & a.im == 0; }
+
 __device__ inline Complex<Guarded> zero_if_either_is(Complex<Guarded> a, Complex<Guarded> b,
                                                      complex128 product) {
-  const bool zero = (a.re.value == 0 & a.im.value == 0) | (b.re.value == 0 & b.im.value == 0);
+  const bool zero = equals_zero(plain(a)) | equals_zero(plain(b));
   return {zero ? 0 : product.re, zero ? 0 : product.im};
 }
 __device__ inline Complex<Guarded> operator*(Complex<Guarded> a, Complex<Guarded> b) {
@@ -110,5 +113,5 @@ template <class Real> __device__ Complex<Real> scale(Complex<Real> a, double by)
 __device__ inline double larger(double a, double b) { return a > b || a != a ? a : b; }
 __device__ inline float larger(float a, float b) { return larger_float(a, b); }
 
-__device__ inline double largest_part(double a) { return fabs(a); }
-__device__ inline double largest_part(complex128 a) { return larger(fabs(a.re), fabs(a.im)); }
+__device__ inline bool is_finite(double a) { return fabs(a) < infinity<double>(); }
+__device__ inline bool is_finite(complex128 a) { return is_finite(a.re) & is_finite(a.im); }

@@ -55,7 +55,7 @@ template <class T> struct CompensatedProduct {
   }
   // Past an overflow the error means nothing, and must not turn a zero into NaN.
   __device__ Wide<T> rounded() const {
-    return largest_part(error) < infinity<double>() ? value + widen(error) : value;
+    return is_finite(error) ? value + widen(error) : value;
   }
 };
 

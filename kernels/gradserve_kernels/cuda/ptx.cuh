@@ -88,3 +88,30 @@ __device__ inline float larger_float(float a, float b) {
   return a > b || a != a ? a : b;
 #endif
 }
+
+// A pointer to global memory, worked out here and now: see forget().
+template <class T> __device__ T* global_at(unsigned long long& address) {
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// `value`, or 0. Unlike `?:` it never becomes a branch, which would keep elements from overlapping.
+__device__ inline float zero_if(bool zero, float value) {
+  asm("{.reg .pred p; setp.ne.s32 p, %1, 0; selp.f32 %0, 0f00000000, %0, p;}"
+      : "+f"(value) : "r"(int(zero)));
+  return value;
+}
+
+__device__ inline double zero_if(bool zero, double value) {
+  asm("{.reg .pred p; setp.ne.s32 p, %1, 0; selp.f64 %0, 0d0000000000000000, %0, p;}"
+      : "+d"(value) : "r"(int(zero)));
+  return value;
+}
+
+// For a normal value, to within an ulp or so, and with none of a division's special cases.
+__device__ inline double fast_reciprocal(double value) {
+  double guess;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(value));
+  const double error = fma(-value, guess, 1.0);
+  return fma(guess, fma(error, error, error), guess);
+}

@@ -13,8 +13,34 @@ template <class T> __device__ T from_real(Real<T> a) { return a; }
 template <> __device__ inline float16 from_real(float a) { return {float_to_half_bits(a)}; }
 template <> __device__ inline bfloat16 from_real(float a) { return {float_to_bfloat_bits(a)}; }
 
+// The exponent of `size`, kept to where it and its negative are both normal.
+__device__ inline int exponent_of(double size) {
+  return max(-1022, min(1022, (__double2hiint(size) >> 20 & 0x7ff) - 1023));
+}
+
+// For -1023 this gives 0, and for 1024 inf.
+__device__ inline double two_to(int exponent) { return __hiloint2double(exponent + 1023 << 20, 0); }
+
+constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
+
+// The library's exp2 and log2 for doubles are exact in every corner, and far slower than memory.
+// These are Taylor series, good to 2 ulps, and flush subnormal results.
+template <int POWER> constexpr double EXP2_TERM = EXP2_TERM<POWER - 1> * LN_2 / POWER;
+template <> constexpr double EXP2_TERM<0> = 1;
+
+template <int POWER> __device__ double exp2_series(double a) {
+  if constexpr (POWER == 13) return EXP2_TERM<POWER>;
+  else return fma(exp2_series<POWER + 1>(a), a, EXP2_TERM<POWER>);
+}
+
 __device__ inline float power_of_two(float a) { return fast_exp2(a); }
-__device__ inline double power_of_two(double a) { return exp2(a); }
+__device__ inline double power_of_two(double a) {
+  a = a < -1023 ? -1023 : a > 1024 ? 1024 : a;
+  // The sum's low bits are the nearest integer.
+  const double shifted = a + 0x1.8p52;
+  return exp2_series<0>(a - (shifted - 0x1.8p52)) * two_to(__double2loint(shifted));
+}
+
 __device__ inline float binary_log(float a) { return fast_log2(a); }
 __device__ inline double binary_log(double a) { return log2(a); }
 
@@ -38,17 +64,17 @@ __device__ inline Logarithm<float> logarithm(float a) {
 }
 
 __device__ inline Logarithm<double> logarithm(double a) {
-  int exponent;
-  const double mantissa = frexp(fabs(a), &exponent);
-  return {double(exponent), log2(mantissa)};
+  const bool subnormal = (__double2hiint(a) & 0x7ff00000) == 0;
+  a = fabs(a) * (subnormal ? 0x1p54 : 1);
+  // Leaves a mantissa between the square roots of 1/2 and 2.
+  const int exponent = __double2hiint(a) - 0x3fe6a09e >> 20;
+  const double mantissa = __hiloint2double(__double2hiint(a) - exponent * 0x100000, __double2loint(a));
+  const double ratio = (mantissa - 1) * fast_reciprocal(mantissa + 1), square = ratio * ratio;
+  double series = 2 * LOG2_E / 19;
+#pragma unroll
+  for (int power = 17; power > 0; power -= 2) series = fma(series, square, 2 * LOG2_E / power);
+  return {double(exponent - (subnormal ? 54 : 0)), __dmul_rn(series, ratio)};
 }
-
-// The exponent of `size`, kept to where it and its negative are both normal.
-__device__ inline int exponent_of(double size) {
-  return max(-1022, min(1022, (__double2hiint(size) >> 20 & 0x7ff) - 1023));
-}
-
-__device__ inline double two_to(int exponent) { return __hiloint2double(exponent + 1023 << 20, 0); }
 
 constexpr unsigned SIGN_BIT = 0x80000000;
 

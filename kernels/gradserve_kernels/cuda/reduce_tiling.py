@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import DType
-from gradserve_kernels.cuda.grid import CACHE_LINE, Grid, Run, divisor, in_vectors
+from gradserve_kernels.cuda.grid import CACHE_LINE, Grid, Run, divisor, in_vectors, streaming_run
 from gradserve_kernels.cuda.launch import (
     VECTOR_BYTES,
     WARP,
@@ -58,10 +58,6 @@ def shares(itemsize: int, vectors: bool) -> list[Share]:
 def summary_size(rule: str, dtype: DType) -> int:
     """At least sizeof(Summary<rule>). A test holds it to that."""
     return 16 * (2 if rule.startswith("Prod") else 1) * (2 if dtype.kind == "c" else 1)
-
-
-def part_run(itemsize: int, vectors: bool) -> Run:
-    return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, min(32, 64 // itemsize))
 
 
 class Layout(NamedTuple):
@@ -142,6 +138,8 @@ def _cost(whole: Whole, layout: Layout, itemsize: int) -> float:
     per_packet = 8 + 12 * run.width + 2 * run.width * itemsize * max(1, CACHE_LINE / 2 / together)
     steps = (team - 1).bit_length() + columns * team // (8 * WARP)
     per_thread = 60 + rounds * (60 + 10 * steps + run.packets * per_packet)
+    # Past 64 bytes a thread, the registers leave room for fewer blocks.
+    per_thread *= 1.25 if run.width * run.packets * max(4, itemsize) > 64 else 1
     # A block that fills a multiprocessor leaves memory idle while it computes.
     return team * per_thread / rounds * (1.3 if columns * team > 512 else 1)
 
@@ -167,7 +165,7 @@ def cut_kernels(source: Path, rule: str, run: Run) -> tuple[Kernel, Kernel]:
 def plan_cut(
     source: Path, rule: str, layout: Layout, itemsize: int, summary_bytes: int, limits: Limits
 ) -> Cut:
-    run = part_run(itemsize, layout.vectors)
+    run = streaming_run(itemsize, layout.vectors)
     slots, lanes = layout.runs(run.packets).slots, layout.lanes
     columns = 1 if layout.side_by_side == 1 else WARP
     team = USUAL_THREADS // columns

@@ -18,10 +18,12 @@ struct Lanes {
   int64 stage_start, stage_bytes;
 };
 
-// Launch bounds for lanes held whole, and for cut ones, whose kernels need more registers.
-// Complex numbers need more again. scan_tiling.py keeps to these thread counts.
+// Launch bounds, as many blocks as leave each thread the registers that it needs. scan_tiling.py
+// keeps to these thread counts.
 #define WHOLE_LANE_BOUNDS(T) __launch_bounds__(sizeof(Wide<T>) > 8 ? 384 : 512, 2)
-#define CUT_LANE_BOUNDS(T) __launch_bounds__(256, sizeof(Wide<T>) > 8 ? 2 : 3)
+#define WALK_BOUNDS(T) __launch_bounds__(256, sizeof(Wide<T>) > 8 ? 2 : 3)
+#define SPREAD_BOUNDS(T) \
+  __launch_bounds__(sizeof(T) == 2 ? 512 : 256, sizeof(T) == 2 || sizeof(Wide<T>) > 8 ? 2 : 3)
 
 // One block's share: a stretch of RUN elements a thread, of ROUNDS lanes a team.
 template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
@@ -185,15 +187,18 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
 
   template <class Pointer, class Visit>
   __device__ void for_each_place(Pointer base, int round, Visit visit) const {
-    // Or every place's offset is kept from the load to the store, and they spill.
-    Offset fresh_step = step;
-    int fresh_count = count[round];
-    forget(fresh_step);
-    forget(fresh_count);
-    Pointer place = base + start[round];
+    if constexpr (ACCESS == STRIDED) {
+      for_each_step<RUN>(base + start[round], step, count[round], visit);
+    } else {
+      // Or every place's offset is kept from the load to the store, and they spill.
+      int fresh_step = step, fresh_count = count[round];
+      forget(fresh_step);
+      forget(fresh_count);
+      Pointer place = base + start[round];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i, place += fresh_step) {
-      if (i < fresh_count) visit(i, place);
+      for (int i = 0; i < RUN; ++i, place += fresh_step) {
+        if (i < fresh_count) visit(i, place);
+      }
     }
   }
 

@@ -1,5 +1,6 @@
 """Cuts lanes into the tiles of scan_tile.cuh. The tables come from timings on an H100."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -19,13 +20,16 @@ from gradserve_kernels.lanes import Lanes, ceil_div
 Access = Literal["VECTORS", "STRIDED", "STAGED"]
 
 USUAL_THREADS = 256
-# By element size: how many neighbouring lanes a warp takes, and so the least stride for STRIDED.
-COLUMNS = {2: 16, 4: 32, 8: 16, 16: 8}
+# By element size. A run of several vectors writes half sectors, so staging wins on longer lanes,
+# unless elements are so small that its instructions are the limit.
+LONGEST_IN_VECTORS = {2: math.inf, 4: 128}
+# By element size: how many neighbouring lanes a warp takes.
+COLUMNS = {2: 32, 4: 32, 8: 16, 16: 8}
 # By access and element size: (run, rounds). A thread holds `run` consecutive elements of each of
 # `rounds` lanes. The last pair is the one for lanes longer than a tile. Staged runs are odd so that
 # a warp's threads fall on different banks of shared memory.
 SHARES: dict[Access, dict[int, list[tuple[int, int]]]] = {
-    "VECTORS": {2: [(8, 2), (16, 1)], 4: [(4, 2), (8, 1), (16, 1)]},
+    "VECTORS": {2: [(8, 2), (16, 1)], 4: [(4, 2), (8, 1)]},
     "STRIDED": {
         2: [(2, 8), (4, 4), (8, 2), (16, 1)],
         4: [(2, 4), (8, 1), (16, 1)],
@@ -78,16 +82,18 @@ class Tiler:
     value_bytes: int
     limits: Limits
 
-    def choose(self, aligned: bool) -> Tiling:
+    def choose(self, aligned: bool, spread: bool = False) -> Tiling:
         """The cheapest tiling that holds lanes whole, or else one that cuts them.
 
-        `aligned` says that all tensors start on a vector boundary.
+        `aligned` says that all tensors start on a vector boundary; `spread`, that a lane's tiles
+        get a block each.
         """
         size, (_, length, stride) = self.dtype.itemsize, self.lanes
+        whole_vectors = aligned and length * size % VECTOR_BYTES == 0
         access: Access
-        if stride >= COLUMNS[size]:
-            access, widths = "STRIDED", [COLUMNS[size], 32 if size == 2 else COLUMNS[size] // 2]
-        elif stride == 1 and size <= 4 and aligned and length * size % VECTOR_BYTES == 0:
+        if stride >= (16 if size == 2 else COLUMNS[size]):
+            access, widths = "STRIDED", [COLUMNS[size], COLUMNS[size] // 2]
+        elif stride == 1 and length <= LONGEST_IN_VECTORS.get(size, 0) and whole_vectors:
             access, widths = "VECTORS", [1]
         else:
             access, widths = "STAGED", [stride & -stride]
@@ -104,7 +110,11 @@ class Tiler:
         ]
         if whole:
             return min(whole, key=self._cost_per_lane)
-        return self._tile(access, shares[-1], widths[0], 128 if stride == 1 else 256, cut=True)
+        # A spread tile must be long enough for its summary to be small beside it.
+        threads = (
+            128 if stride == 1 else 512 if spread and (size, access) == (2, "STRIDED") else 256
+        )
+        return self._tile(access, shares[-1], widths[0], threads, cut=True)
 
     def _tile(
         self, access: Access, share: tuple[int, int], columns: int, threads: int, cut: bool = False

@@ -27,7 +27,7 @@ template <class M> __device__ M shuffle_xor(M value, int mask) {
 // The totals of a team's warps, exchanged through the start of shared memory. That takes one M
 // for each column of each warp.
 template <class M> struct WarpTotals {
-  const M* totals;
+  M* totals;
   int count, mine;
 
   __device__ explicit WarpTotals(M total) {
@@ -75,14 +75,26 @@ template <class M> __device__ Scanned<M> team_scan(M total) {
   return {before, after};
 }
 
-// What the whole team holds, joined. Only the team's first thread gets it in order; the others
-// get the same if M commutes.
+template <class M> __device__ M warp_reduce(M total, int span) {
+  for (int step = blockDim.x; step < span; step *= 2) total = total.then(shuffle_xor(total, step));
+  return total;
+}
+
+// What the whole team holds, joined. Only the team's first thread is sure to get it in order; the
+// others get the same if M commutes.
 template <class M> __device__ M team_reduce(M total) {
   const int span = blockDim.x * blockDim.y;
-  for (int step = blockDim.x; step < min(span, WARP); step *= 2) {
-    total = total.then(shuffle_xor(total, step));
-  }
+  total = warp_reduce(total, min(span, WARP));
   if (span <= WARP) return total;
   const WarpTotals<M> warps(total);
-  return warps.join(0, warps.count);
+  if (warps.count * sizeof(M) <= 64) return warps.join(0, warps.count);
+  // That is too much work for every warp to repeat, so the first does it.
+  if (warps.mine == 0) {
+    const int each = (warps.count * blockDim.x + WARP - 1) / WARP, first = threadIdx.y * each;
+    total = warp_reduce(warps.join(first, min(first + each, warps.count)), WARP);
+    __syncwarp();
+    if (threadIdx.y == 0) *warps.totals = total;
+  }
+  __syncthreads();
+  return *warps.totals;
 }

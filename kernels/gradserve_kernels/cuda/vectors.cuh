@@ -1,5 +1,6 @@
 // Moves elements 16 bytes at a time, the widest access a thread has.
 #pragma once
+#include "ptx.cuh"
 
 constexpr int VECTOR_BYTES = 16;
 template <class T> constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
@@ -29,4 +30,19 @@ template <int WIDTH, class T> __device__ void load_packet(const T* memory, T* re
 template <int WIDTH, class T> __device__ void store_packet(T* memory, const T* registers) {
   if constexpr (WIDTH == VECTOR<T>) store_vector(memory, registers);
   else *memory = *registers;
+}
+
+// Calls visit(i, memory + i * step) for each i below `count`, which is at most MOST.
+template <int MOST, class T, class Visit>
+__device__ void for_each_step(T* memory, long long step, int count, Visit visit) {
+  // Left to itself, the compiler derives each address anew, and keeps them from load to store.
+  auto address = reinterpret_cast<unsigned long long>(memory);
+  step *= sizeof(T);
+  forget(step);
+  forget(count);
+#pragma unroll
+  for (int i = 0; i < MOST; ++i, address += step) {
+    T* place = global_at<T>(address);
+    if (i < count) visit(i, place);
+  }
 }

@@ -9,10 +9,10 @@
 #include "scan_tile.cuh"
 
 // A stretch of a lane: it scales `before` by `product`, and maps `after` to product * after + sum.
-template <class W> struct alignas(sizeof(W) < 8 ? 8 : 16) Span {
-  Product<W> product;
+template <class W, class P = Product<W>> struct alignas(sizeof(W) < 8 ? 8 : 16) Span {
+  P product;
   W sum;
-  __device__ static Span identity() { return {Product<W>::identity(), W{}}; }
+  __device__ static Span identity() { return {P::identity(), W{}}; }
   __device__ W pass(W after) const { return multiply_add(product.rounded(), after, sum); }
   __device__ Span then(Span next) const { return {product.then(next.product), pass(next.sum)}; }
 };
@@ -23,7 +23,7 @@ template <class W> struct Carry {
   __device__ static Carry none() { return {one<W>(), W{}}; }
   __device__ static Carry from(Span<W> stored) { return {stored.product.value, stored.sum}; }
   __device__ Span<W> stored() const { return {{before}, after}; }
-  __device__ Carry within(Scanned<Span<W>> rest) const {
+  template <class S> __device__ Carry within(Scanned<S> rest) const {
     return {before * rest.before.product.rounded(), rest.after.pass(after)};
   }
 };
@@ -31,7 +31,7 @@ template <class W> struct Carry {
 // A thread's elements of one tile. The gradient takes the place of out_grad.
 //
 // Wide values take twice the registers or more, so only a part of a run is wide at any time.
-template <class Tile> struct Piece {
+template <class Tile, class P = Product<Wide<typename Tile::Element>>> struct Piece {
   using T = typename Tile::Element;
   using W = Wide<T>;
   static constexpr int RUN = Tile::run, PART = sizeof(W) > 8 ? 2 : 4, PARTS = (RUN - 1) / PART + 1;
@@ -44,7 +44,7 @@ template <class Tile> struct Piece {
   }
 
   // Call it once for a round, before differentiate().
-  __device__ Span<W> summarise(int round, bool exclusive) {
+  __device__ Span<W, P> summarise(int round, bool exclusive) {
     T(&g)[RUN] = grad[round];
     T shifted_out{};
     if (exclusive) {
@@ -53,15 +53,15 @@ template <class Tile> struct Piece {
       for (int i = 0; i < RUN; ++i) g[i] = i + 1 < RUN ? g[i + 1] : T{};
     }
     W own = widen(g[RUN - 1]);
-    Product<W> parts[PARTS];
+    P parts[PARTS];
 #pragma unroll
     for (int i = RUN - 1; i >= 0; --i) {
       const W factor = conjugate(widen(x[round][i]));
       const bool part_end = i == RUN - 1 || i % PART == PART - 1;
-      parts[i / PART] = part_end ? Product<W>{factor} : parts[i / PART].times(factor);
+      parts[i / PART] = part_end ? P{factor} : parts[i / PART].times(factor);
       own = multiply_add(factor, own, widen(i ? g[i - 1] : shifted_out));
     }
-    Product<W> product = parts[0];
+    P product = parts[0];
 #pragma unroll
     for (int part = 1; part < PARTS; ++part) {
       before_part[part] = product.value;
@@ -113,7 +113,7 @@ __global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
 // Longer lanes, when there are enough to fill the card. A block walks up its lanes for the
 // products, then back down for the gradient, so only x is read twice.
 template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
-__global__ CUT_LANE_BOUNDS(T) void walk_lanes(
+__global__ WALK_BOUNDS(T) void walk_lanes(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
     int64 exclusive, W* products) {
   Carry<W> carry = Carry<W>::none();
@@ -144,7 +144,8 @@ __global__ CUT_LANE_BOUNDS(T) void walk_lanes(
 // A few huge lanes are spread over the card, a block to a tile. summarise_tiles writes each tile's
 // Span, join_spans and spans_to_carries turn those into Carries, and finish_tiles applies them.
 template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
-__global__ __launch_bounds__(256, sizeof(W) > 8 ? 3 : 4) void summarise_tiles(
+__global__ __launch_bounds__(sizeof(T) == 2 ? 512 : 256, sizeof(T) == 2 ? 2 : sizeof(W) > 8 ? 3 : 4)
+void summarise_tiles(
     const T* __restrict__ x, const T* __restrict__ out_grad, Lanes lanes, int64 exclusive,
     Span<W>* spans) {
   const Tile tile = Tile::spread(lanes, blockIdx.x);
@@ -153,13 +154,14 @@ __global__ __launch_bounds__(256, sizeof(W) > 8 ? 3 : 4) void summarise_tiles(
 }
 
 template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
-__global__ CUT_LANE_BOUNDS(T) void finish_tiles(
+__global__ SPREAD_BOUNDS(T) void finish_tiles(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
     int64 exclusive, const Span<W>* __restrict__ carries) {
   // Last tile first: what summarise_tiles read last is still in the cache.
   const Tile tile = Tile::spread(lanes, gridDim.x - 1 - blockIdx.x);
   const auto carry = tile.has_lane[0] ? Carry<W>::from(carries[tile.slot[0]]) : Carry<W>::none();
-  Piece<Tile> piece(tile, x, out_grad);
+  // One tile's rounding errors are few for so long a lane, and go no further.
+  Piece<Tile, PlainProduct<W>> piece(tile, x, out_grad);
   piece.differentiate(0, carry.within(team_scan(piece.summarise(0, exclusive))));
   tile.store(x_grad, piece.grad);
 }

@@ -22,7 +22,7 @@ from gradserve_kernels.lanes import Lanes
 SOURCE = Path(__file__).with_name("kernel.cu")
 # With fewer blocks to a multiprocessor than this, the last long walks leave the card half idle.
 WALK_BLOCKS = 6
-SHORT_WALK = 4
+SHORT_WALK = 8
 
 Regime = Literal["whole", "walk", "spread"]
 
@@ -42,12 +42,16 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=1024)
 def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limits) -> Plan:
     span_bytes = span_size(dtype)
-    tiling = Tiler(lanes, dtype, span_bytes, limits).choose(aligned)
-    regime: Regime = "spread"
+    tiler = Tiler(lanes, dtype, span_bytes, limits)
+    tiling = tiler.choose(aligned)
+    walkable = tiling.tiles <= SHORT_WALK or tiling.blocks >= WALK_BLOCKS * limits.multiprocessors
+    regime: Regime
     if tiling.tiles == 1:
         regime = "whole"
-    elif tiling.tiles <= SHORT_WALK or tiling.blocks >= WALK_BLOCKS * limits.multiprocessors:
+    elif walkable and _walks(dtype):
         regime = "walk"
+    else:
+        regime, tiling = "spread", tiler.choose(aligned, spread=True)
 
     tile = tile_type(NAMES[dtype], tiling.access, tiling.share)
     grid = (tiling.spread_blocks(lanes) if regime == "spread" else tiling.blocks,)
@@ -71,7 +75,9 @@ def all_kernels() -> Iterator[Kernel]:
         for access, by_size in SHARES.items():
             shares = by_size.get(dtype.itemsize, [])
             for regime, names in _TILE_KERNELS.items():
-                for share in shares if regime == "whole" else shares[-1:]:
+                cuts = access != "VECTORS" or dtype.itemsize == 2
+                cuts &= regime != "walk" or _walks(dtype)
+                for share in shares if regime == "whole" else shares[-1:] * cuts:
                     tile = tile_type(NAMES[dtype], access, share)
                     yield from (Kernel(SOURCE, f"{name}<{tile}>") for name in names)
 
@@ -81,6 +87,11 @@ _TILE_KERNELS: dict[Regime, tuple[str, ...]] = {
     "walk": ("walk_lanes",),
     "spread": ("summarise_tiles", "finish_tiles"),
 }
+
+
+def _walks(dtype: DType) -> bool:
+    """complex128 does not: there a walk's compensated scan costs more than a second read."""
+    return dtype.itemsize < 16
 
 
 def span_size(dtype: DType) -> int:

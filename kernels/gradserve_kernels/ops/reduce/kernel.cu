@@ -37,25 +37,21 @@ __global__ __launch_bounds__(256, 4) void apply_summaries(
   const Rule rule(options);
   const Place place = grid.locate(thread_in_grid());
   if (place.count == 0) return;
-  const auto prepare = [&](int64 lane) {
-    const auto summary = Rule::SUMMED ? summaries[lane] : Summary<Rule>::none();
-    return rule.prepare(summary.key.value, summary.sum, out_grad[lane]);
-  };
   T values[R::size] = {};
   if constexpr (Rule::READS_X) R::load(x + place.offset, grid.step, place.count, T{}, values);
+  const auto summary = Rule::SUMMED ? summaries[place.other] : Summary<Rule>::none();
   // Only rules that sum nothing get runs across lanes: the others take too long to prepare.
   if (Rule::SUMMED || grid.other_step == 0) {
-    const auto lane = prepare(place.other);
+    const auto lane = rule.prepare(summary.key.value, summary.sum, out_grad[place.other]);
 #pragma unroll
     for (int i = 0; i < R::size; ++i) values[i] = rule.gradient(values[i], lane);
   } else {
+    T grads[R::packets];
+    Run<1, R::packets>::load(out_grad + place.other, grid.other_step, place.count, T{}, grads);
 #pragma unroll
-    for (int packet = 0; packet < R::packets; ++packet) {
-      const auto lane = prepare(place.other + min(packet, place.count - 1) * grid.other_step);
-#pragma unroll
-      for (int i = packet * R::width; i < (packet + 1) * R::width; ++i) {
-        values[i] = rule.gradient(values[i], lane);
-      }
+    for (int i = 0; i < R::size; ++i) {
+      const auto lane = rule.prepare(summary.key.value, summary.sum, grads[i / R::width]);
+      values[i] = rule.gradient(values[i], lane);
     }
   }
   R::store(x_grad + place.offset, grid.step, place.count, values);

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from gradserve_core.dtypes import COMPLEX, DTYPES, FLOATS, NAMES, DType
 from gradserve_kernels.cuda import scan_tiling
-from gradserve_kernels.cuda.grid import flat_grid, flat_runs, in_vectors
+from gradserve_kernels.cuda.grid import flat_grid, in_vectors, streaming_run
 from gradserve_kernels.cuda.launch import Kernel, Launch, Limits, int64_struct
 from gradserve_kernels.cuda.reduce_tiling import (
     Cut,
     Layout,
     choose_whole,
     cut_kernels,
-    part_run,
     plan_cut,
     shares,
     summary_size,
@@ -64,14 +63,15 @@ def all_kernels() -> Iterator[Kernel]:
             element, size = NAMES[dtype], dtype.itemsize
             rule = f"{name}<{element}>"
             yield from (
-                Kernel(SOURCE, f"apply_summaries<{rule}, {run}>") for run in flat_runs(size)
+                Kernel(SOURCE, f"apply_summaries<{rule}, {run}>")
+                for run in (streaming_run(size, True), streaming_run(size, False))
             )
             if name in LOCAL_RULES:
                 continue
             staged = scan_tiling.SHARES["STAGED"][size]
             tiles = [scan_tiling.tile_type(element, "STAGED", share) for share in staged]
             for vectors in (False, True):
-                yield from cut_kernels(SOURCE, rule, part_run(size, vectors))
+                yield from cut_kernels(SOURCE, rule, streaming_run(size, vectors))
                 tiles += [share.tile_type(element) for share in shares(size, vectors)]
             yield from (Kernel(SOURCE, f"whole_lanes<{rule}, {tile}>") for tile in tiles)
 
@@ -94,9 +94,7 @@ def _staged(
 
 
 def _apply(rule: str, axes: tuple[Axis, ...], size: int, vectors: bool, cut: Cut | None) -> Plan:
-    run = flat_runs(size)[not vectors]
-    across_lanes = math.inf if cut else 1.3
-    packets = in_vectors(axes, run.width) or axes
-    grid = flat_grid(packets, run, size, lambda axis: across_lanes if axis.other else 1)
+    run = streaming_run(size, vectors)
+    grid = flat_grid(in_vectors(axes, run.width) or axes, run, size, math.inf if cut else 1.3)
     kernel = Kernel(SOURCE, f"apply_summaries<{rule}, {run}>")
     return Plan(grid.launch(kernel), int64_struct(*grid.fields()), False, cut)

@@ -34,7 +34,7 @@ template <class T> struct Norm1 : Local<T> {
   __device__ Real<T> prepare(float, Added<float>, T out_grad) const { return to_real(out_grad); }
   __device__ T gradient(T element, Real<T> out_grad) const {
     const Real<T> x = to_real(element);
-    return from_real<T>(x == 0 ? 0 : x != x ? x : times_sign(out_grad, x));
+    return from_real<T>(zero_if(x == 0, times_sign(x != x ? x : out_grad, x)));
   }
 };
 
@@ -99,7 +99,7 @@ template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
   __device__ explicit LogSumExp(Options) {}
 
   // As a power of two. Infinite entries that equal the top count as finite ones would.
-  __device__ static R below(R x, R top) { return x == top ? 0 : (x - top) * R(1.4426950408889634); }
+  __device__ static R below(R x, R top) { return zero_if(x == top, (x - top) * R(LOG2_E)); }
 
   __device__ T padding() const { return from_real<T>(-infinity<R>()); }
   __device__ R key(T x) const { return to_real(x); }
@@ -111,11 +111,11 @@ template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
   }
 
   __device__ Prepared prepare(R top, Added<double> sum, T out_grad) const {
-    return {top, top == -infinity<R>() ? 0 : to_real(out_grad) / R(sum.value)};
+    return {top, zero_if(top == -infinity<R>(), to_real(out_grad) / R(sum.value))};
   }
   __device__ T gradient(T x, Prepared lane) const {
     const R exponent = below(to_real(x), lane.top);
-    return from_real<T>(exponent == -infinity<R>() ? 0 : times_power_of_two(lane.share, exponent));
+    return from_real<T>(zero_if(exponent == -infinity<R>(), times_power_of_two(lane.share, exponent)));
   }
 };
 
@@ -134,7 +134,7 @@ template <class T> struct Norm : Keyed<T, Norm<T>> {
   __device__ auto terms(R top) const {
     return [unit = logarithm(top), order = order, nothing = to_real(padding())](T element) {
       const R x = to_real(element);
-      return fabs(x) == nothing ? 0 : power_of_two(order * logarithm(x).minus(unit));
+      return zero_if(fabs(x) == nothing, power_of_two(order * logarithm(x).minus(unit)));
     };
   }
   __device__ Added<double> rebase(Added<double> sum, R from, R to) const {
@@ -159,7 +159,7 @@ template <class T> struct Norm : Keyed<T, Norm<T>> {
   __device__ T gradient(T element, Prepared lane) const {
     const R x = to_real(element), exponent = (order - 1) * logarithm(x).minus(lane.unit) + lane.offset;
     const R size = times_power_of_two(lane.out_grad, exponent);
-    return from_real<T>(x == 0 || lane.out_grad == 0 ? 0 : times_sign(size, x));
+    return from_real<T>(zero_if(x == 0 | lane.out_grad == 0, times_sign(size, x)));
   }
 };
 
@@ -185,9 +185,7 @@ template <class T> struct Norm2 {
     return plain(widen(out_grad)) * (epsilon > 0 ? 1 / (sqrt(sum.value) + epsilon) : rsqrt(sum.value));
   }
   __device__ T gradient(T x, double factor) const {
-    T result;
-    narrow(scale(widen(x), factor), result);
-    return to_real(x) == 0 ? T{} : result;
+    return from_real<T>(zero_if(to_real(x) == 0, double_to_float(plain(widen(x)) * factor)));
   }
 };
 
@@ -216,9 +214,11 @@ template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
     return fits ? Prepared{1, 1, all} : Prepared{unit, reciprocal, out_grad};
   }
   __device__ double gradient(double x, Prepared lane) const {
-    return x == 0 ? 0 : x * lane.unit * lane.reciprocal * lane.last;
+    return zero_if(x == 0, x * lane.unit * lane.reciprocal * lane.last);
   }
 };
+
+__device__ inline int exponent_of(complex128 a) { return max(exponent_of(a.re), exponent_of(a.im)); }
 
 // A product that keeps its exponent apart, so that it cannot overflow in any order. Zero is taken
 // as 2^ZERO: dividing it out again gives the product of the others, unless there is a second.
@@ -229,7 +229,7 @@ template <class W> struct Floating {
 
   __device__ static Floating identity() { return {Product<W>::identity(), 0}; }
   __device__ Floating normalised() const {
-    const int shift = exponent_of(largest_part(plain(mantissa.value)));
+    const int shift = exponent_of(plain(mantissa.value));
     return {mantissa.scaled(two_to(-shift)), exponent + shift};
   }
   __device__ Floating then(Floating next) const {
@@ -238,11 +238,16 @@ template <class W> struct Floating {
   }
 };
 
-__device__ inline Saturating reciprocal(Saturating a) { return {__drcp_rn(a.value)}; }
-__device__ inline Guarded reciprocal(Guarded a) { return {__drcp_rn(a.value)}; }
+template <class W> __device__ W zero_if(bool zero, W a) { return {zero_if(zero, a.value)}; }
+template <class W> __device__ Complex<W> zero_if(bool zero, Complex<W> a) {
+  return {zero_if(zero, a.re), zero_if(zero, a.im)};
+}
+
+__device__ inline Saturating reciprocal(Saturating a) { return {fast_reciprocal(a.value)}; }
+__device__ inline Guarded reciprocal(Guarded a) { return {fast_reciprocal(a.value)}; }
 template <class W> __device__ Complex<W> reciprocal(Complex<W> a) {
   const complex128 z = plain(a);
-  return scale(conjugate(a), __drcp_rn(z.re * z.re + z.im * z.im));
+  return scale(conjugate(a), fast_reciprocal(z.re * z.re + z.im * z.im));
 }
 
 template <class T> struct Prod {
@@ -256,12 +261,17 @@ template <class T> struct Prod {
   struct Prepared { W mantissa; int exponent; bool has_zero; };
   __device__ explicit Prod(Options) {}
 
-  __device__ static bool is_zero(W factor) { return largest_part(plain(factor)) == 0; }
+  // With 1 in place of 0.
+  __device__ static W factor_of(T x, bool& zero) {
+    const W factor = conjugate(widen(x));
+    zero = equals_zero(plain(factor));
+    return zero ? one<W>() : factor;
+  }
 
   // Moves the factor's exponent into the result.
   __device__ static int split(W& factor) {
     if constexpr (!SPLIT) return 0;
-    const int shift = exponent_of(largest_part(plain(factor)));
+    const int shift = exponent_of(plain(factor));
     factor = scale(factor, two_to(-shift));
     return shift;
   }
@@ -278,10 +288,9 @@ template <class T> struct Prod {
     int zeros = 0, shifts = 0;
 #pragma unroll
     for (int i = 0; i < SIZE; ++i) {
-      W factor = conjugate(widen(x[i]));
-      const bool zero = is_zero(factor);
+      bool zero;
+      W factor = factor_of(x[i], zero);
       zeros += zero;
-      if (zero) factor = one<W>();
       shifts += split(factor);
       product.mantissa = product.mantissa.times(factor);
       if (i % 6 == 5 || i == SIZE - 1) product = product.normalised();
@@ -299,12 +308,11 @@ template <class T> struct Prod {
     return {SPLIT ? mantissa : scale(mantissa, two_to(clamped)), clamped, has_zero};
   }
   __device__ T gradient(T x, Prepared lane) const {
-    W factor = conjugate(widen(x));
-    const bool zero = is_zero(factor);
-    if (zero) factor = one<W>();
+    bool zero;
+    W factor = factor_of(x, zero);
     const int shift = split(factor);
     const W others = lane.mantissa * reciprocal(factor);
-    narrow(SPLIT ? shifted(others, lane.exponent - shift) : others, x);
-    return zero == lane.has_zero ? x : T{};
+    narrow(zero_if(zero != lane.has_zero, SPLIT ? shifted(others, lane.exponent - shift) : others), x);
+    return x;
   }
 };

@@ -2,18 +2,31 @@
 // others only what lies inside, so between them out_grad is read once.
 #include "reduce.cuh"
 
-// The elements first, first + step, ... first + span of an axis.
+// The elements first, first + step, ... last of an axis. Of `count` elements from `start` on, each
+// method sets a bit for those that pass its test.
 struct Slice {
-  int64 first, span;
+  // `phase` added to an element on a step gives a multiple of the step.
+  int64 first, last, phase;
   Divisor step;
 
-  __device__ bool holds(int64 coordinate) const {
-    const unsigned long long past = coordinate - first;
-    return past <= span && (step.value == 1 || step.divides(past));
+  template <int COUNT> __device__ unsigned between_ends(int64 start) const {
+    if constexpr (COUNT == 1) return first <= start & start <= last;
+    const auto below = [&](int64 end) { return (1u << max(0ll, min(int64(COUNT), end - start))) - 1; };
+    return below(last + 1) & ~below(first);
+  }
+
+  template <int COUNT> __device__ unsigned on_steps(int64 start) const {
+    if (step.value == 1) return ~0u;
+    const int64 distance = start + phase;
+    unsigned mask = 0;
+    int64 next = step.divide(distance + step.value - 1) * step.value - distance;
+    for (; next < COUNT; next += step.value) mask |= 1 << int(next);
+    return mask;
   }
 };
 
 struct Window {
+  // A multiple of the run axis's step, so that all of a run's packets fall on the steps alike.
   int64 spacing;
   Slice slices[MAX_AXES];  // Innermost first. Axis 0 counts elements, though the grid's may not.
 };
@@ -22,29 +35,31 @@ template <class T, class R>
 __global__ __launch_bounds__(256, 4) void clear_window(
     const T* __restrict__ out_grad, T* __restrict__ x_grad, const __grid_constant__ Grid grid,
     const __grid_constant__ Window window) {
+  // A mask has a bit for each element of a packet that lies in the window.
   constexpr unsigned ALL = (1 << R::width) - 1;
-  // A bit for each element of a packet that lies in the window, as far as this axis goes.
-  const auto inside = [&](int axis, int64 coordinate) {
-    if (R::width == 1 || axis) return window.slices[axis].holds(coordinate) ? ALL : 0;
-    unsigned mask = 0;
-#pragma unroll
-    for (int i = 0; i < R::width; ++i) mask |= window.slices[0].holds(coordinate * R::width + i) << i;
-    return mask;
+  const auto between_ends = [&](int axis, int64 coordinate) {
+    const Slice& slice = window.slices[axis];
+    if (R::width == 1 || axis) return slice.between_ends<1>(coordinate) * ALL;
+    return slice.between_ends<R::width>(coordinate * R::width);
   };
-  unsigned on_other_axes = ALL;
+  unsigned common = ALL;
   int64 along_run = 0;
   const Place place = grid.locate(thread_in_grid(), [&](int axis, int64 coordinate) {
+    const Slice& slice = window.slices[axis];
+    if (R::width == 1 || axis) common &= (slice.on_steps<1>(coordinate) & 1) * ALL;
+    else common &= slice.on_steps<R::width>(coordinate * R::width);
     if (axis == grid.run_axis) along_run = coordinate;
-    else on_other_axes &= inside(axis, coordinate);
+    else common &= between_ends(axis, coordinate);
   });
 
-  T values[R::size] = {};
   unsigned masks[R::packets];
-  R::each(out_grad + place.offset, grid.step, place.count, [&](int i, const T* from) {
-    unsigned& mask = masks[i / R::width];
-    mask = on_other_axes;
-    if (mask) mask &= inside(grid.run_axis, along_run + i / R::width * window.spacing);
-    if (mask != ALL) load_packet<R::width>(from, values + i);
+#pragma unroll
+  for (int packet = 0; packet < R::packets; ++packet, along_run += window.spacing) {
+    masks[packet] = common & between_ends(grid.run_axis, along_run);
+  }
+  T values[R::size] = {};
+  R::each(out_grad + place.offset, grid.step, place.count, [&](int first, const T* from) {
+    if (masks[first / R::width] != ALL) load_packet<R::width>(from, values + first);
   });
   R::each(x_grad + place.offset, grid.step, place.count, [&](int first, T* to) {
     if constexpr (R::width > 1) {

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import DTYPES, MAX_RANK, NAMES, DType
-from gradserve_kernels.cuda.grid import Grid, divisor, flat_grid, flat_runs, in_vectors
-from gradserve_kernels.cuda.launch import BITS, Kernel, Launch, Limits, int64_struct
+from gradserve_kernels.cuda.grid import Grid, divisor, flat_grid, in_vectors, streaming_run
+from gradserve_kernels.cuda.launch import BITS, VECTOR_BYTES, Kernel, Launch, Limits, int64_struct
 from gradserve_kernels.cuda.reduce_tiling import (
     Cut,
     Layout,
     choose_whole,
     cut_kernels,
-    part_run,
     plan_cut,
     shares,
     summary_size,
@@ -47,15 +46,13 @@ def plan_clearing(assignment: Assignment, itemsize: int, aligned: bool) -> Clear
     """For a window that is not empty."""
     sizes, slices = _merged_slices(assignment)
     axes = [Axis(size, stride) for size, stride in zip(sizes, strides_of(sizes), strict=True)]
-    with_vectors, without = flat_runs(itemsize)
-    vectors = in_vectors(axes, with_vectors.width) if aligned else None
-    run = with_vectors if vectors else without
-    # A run along the innermost axis has to test each element anew.
-    grid = flat_grid(vectors or axes, run, itemsize, lambda a: 1.2 if a.stride == run.width else 1)
+    vectors = in_vectors(axes, VECTOR_BYTES // itemsize) if aligned else None
+    run = streaming_run(itemsize, vectors is not None)
+    grid = flat_grid(vectors or axes, run, itemsize, multiples=[taken.step for taken in slices])
     fields = [grid.spacing]
     for taken in reversed(slices):
-        fields += [taken[0], taken[-1] - taken[0], *divisor(taken.step)]
-    fields += [0] * 5 * (MAX_RANK - len(slices))
+        fields += [taken[0], taken[-1], -taken[0] % taken.step, *divisor(taken.step)]
+    fields += [0] * 6 * (MAX_RANK - len(slices))
     launch = grid.launch(Kernel(SOURCE, f"clear_window<{BITS[itemsize]}, {run}>"))
     return Clearing(launch, int64_struct(*grid.fields()), int64_struct(*fields))
 
@@ -74,9 +71,8 @@ def plan_gathering(
     element, size = NAMES[dtype], dtype.itemsize
 
     if all(axis.other or axis.size == 1 for axis in axes):
-        with_vectors, without = flat_runs(size)
-        vectors = in_vectors(axes, with_vectors.width, start) if aligned else None
-        run = with_vectors if vectors else without
+        vectors = in_vectors(axes, VECTOR_BYTES // size, start) if aligned else None
+        run = streaming_run(size, vectors is not None)
         grid = flat_grid(vectors or axes, run, size)
         kernel = Kernel(SOURCE, f"copy_window<{BITS[size]}, {run}>")
         return Gathering(start, grid.launch(kernel), int64_struct(*grid.fields()))
@@ -97,10 +93,10 @@ def all_kernels() -> Iterator[Kernel]:
     for dtype in DTYPES:
         element, size = NAMES[dtype], dtype.itemsize
         names = [f"sum_whole_lanes<{share.tile_type(element)}>" for share in shares(size, False)]
-        for run in flat_runs(size):
+        for run in (streaming_run(size, True), streaming_run(size, False)):
             names += [f"{name}<{BITS[size]}, {run}>" for name in ("clear_window", "copy_window")]
         yield from (Kernel(SOURCE, name) for name in (*names, f"narrow_sums<{element}>"))
-        yield from cut_kernels(SOURCE, f"WideSum<{element}>", part_run(size, False))
+        yield from cut_kernels(SOURCE, f"WideSum<{element}>", streaming_run(size, False))
 
 
 def _merged_slices(assignment: Assignment) -> tuple[list[int], list[range]]:

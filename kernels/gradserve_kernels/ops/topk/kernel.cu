@@ -17,44 +17,62 @@ struct Entry {
   }
 };
 
+// How many entries a thread has in flight.
+enum { BATCH = 4 };
+
 // Sets `fault` for an index out of range or repeated. With few to a lane, each is compared with
 // those before it. With many, `seen` is a cleared bit for each element of x_grad.
 template <class Index>
 __global__ void check_indices(const Index* __restrict__ indices, Scatter scatter, unsigned* seen,
                               int* fault) {
-  const int64 number = thread_in_grid(), stride = scatter.stride.value;
-  if (number >= scatter.entries) return;
-  const Entry entry(number, scatter.k, scatter.stride);
-  const Index index = indices[number];
-  bool bad = index < 0 || index >= scatter.length;
-  if (!seen) {
-    const Index* earlier = indices + number - entry.rank * stride;
+  const int64 first = blockIdx.x * int64(BATCH * blockDim.x) + threadIdx.x;
+  const int64 stride = scatter.stride.value;
+  Index batch[BATCH];
+#pragma unroll
+  for (int i = 0; i < BATCH; ++i) batch[i] = indices[min(first + i * blockDim.x, scatter.entries - 1)];
+  bool bad = false;
+#pragma unroll
+  for (int i = 0; i < BATCH; ++i) {
+    const int64 number = first + i * blockDim.x;
+    const Index index = batch[i];
+    bad |= index < 0 || index >= scatter.length;
+    if (bad || number >= scatter.entries || scatter.k.value == 1) continue;
+    const Entry entry(number, scatter.k, scatter.stride);
+    if (seen) {
+      const int64 place = (entry.slab * scatter.length + index) * stride + entry.column;
+      const unsigned bit = 1u << (place & 31);
+      bad = atomicOr(seen + (place >> 5), bit) & bit;
+    } else {
+      const Index* earlier = indices + number;
 #pragma unroll 4
-    for (int rank = 0; rank < int(entry.rank); ++rank, earlier += stride) bad |= *earlier == index;
-  } else if (!bad) {
-    const int64 place = (entry.slab * scatter.length + index) * stride + entry.column;
-    const unsigned bit = 1u << place % 32;
-    bad = atomicOr(seen + place / 32, bit) & bit;
+      for (int rank = entry.rank; rank > 0; --rank) bad |= *(earlier -= stride) == index;
+    }
   }
   if (bad) *fault = 1;
 }
 
-// By the threads of a warp or of a block.
-template <class T> __device__ void clear(T* start, int64 count, int thread, int threads) {
-  const int head = min(count, int64((VECTOR<T> - misalignment(start)) % VECTOR<T>));
-  const int64 tail = count - (count - head) % VECTOR<T>;
-  for (int64 i = head + thread * VECTOR<T>; i < tail; i += threads * VECTOR<T>) {
+// Shared out among `threads` threads, which must be as many as a vector has elements, twice over.
+template <class T> __device__ void clear(T* start, int count, int thread, int threads) {
+  const int head = min(count, (VECTOR<T> - misalignment(start)) % VECTOR<T>);
+  const int tail = count - (count - head) % VECTOR<T>;
+  for (int i = head + thread * VECTOR<T>; i < tail; i += threads * VECTOR<T>) {
     *reinterpret_cast<uint4*>(start + i) = {};
   }
-  const int64 edge = thread < head ? thread : tail + thread - head;
+  const int edge = thread < head ? thread : tail + thread - head;
   if (edge < count) start[edge] = {};
 }
 
-// A tile of x_grad: whole slabs, or some rows and columns of one.
+// A tile of x_grad: whole slabs, or some rows and columns of one. It is small enough for an int,
+// and its numbers for a 32-bit reciprocal: see small_divide.
 struct Tiles {
-  int64 slabs, rows;
-  Divisor columns, across, down;
+  int64 slabs, rows, columns, per_column, per_k;
+  Divisor across, down;
 };
+
+// Exact while number * divisor < 2^31. `reciprocal` is 2^31 / divisor, rounded up.
+__device__ inline int small_divide(int number, int64 reciprocal) {
+  return __umulhi(2 * number, unsigned(reciprocal));
+}
 
 // A block clears a tile, then writes the entries that fall in it while it is still in the cache.
 template <class T, class Index>
@@ -63,31 +81,46 @@ __global__ __launch_bounds__(256) void clear_and_scatter(
     Tiles tiles) {
   const Entry tile(blockIdx.x, tiles.down, tiles.across);
   const int64 stride = scatter.stride.value, first_slab = tile.slab * tiles.slabs;
-  const int64 first_row = tile.rank * tiles.rows, first_column = tile.column * tiles.columns.value;
-  const int64 slabs = min(tiles.slabs, scatter.slabs - first_slab);
-  const int64 rows = min(tiles.rows, scatter.length - first_row);
-  const int64 columns = min(tiles.columns.value, stride - first_column);
+  const int64 first_row = tile.rank * tiles.rows, first_column = tile.column * tiles.columns;
+  const int slabs = min(tiles.slabs, scatter.slabs - first_slab);
+  const int rows = min(tiles.rows, scatter.length - first_row);
+  const int columns = min(tiles.columns, stride - first_column);
+  const int entries = slabs * int(scatter.k.value) * int(tiles.columns);
+  const int64 first_entry = first_slab * scatter.k.value * stride + first_column;
   T* corner = x_grad + (first_slab * scatter.length + first_row) * stride + first_column;
 
-  if (columns == stride) {
-    clear(corner, slabs * rows * stride, threadIdx.x, blockDim.x);
-  } else {
-    for (int64 row = threadIdx.x / 32; row < rows; row += blockDim.x / 32) {
-      clear(corner + row * stride, columns, threadIdx.x % 32, 32);
-    }
-  }
-  __syncthreads();
-
-  const int64 entries = slabs * scatter.k.value * tiles.columns.value;
-  for (int64 number = threadIdx.x; number < entries; number += blockDim.x) {
-    const Entry entry(number, scatter.k, tiles.columns);
-    if (entry.column >= columns) continue;
-    const int64 source = ((first_slab + entry.slab) * scatter.k.value + entry.rank) * stride +
-                         first_column + entry.column;
+  for (int first = threadIdx.x; first - int(threadIdx.x) < entries; first += BATCH * blockDim.x) {
     // Unsigned, so that one comparison keeps every bad index from writing.
-    const unsigned long long row = indices[source] - static_cast<unsigned long long>(first_row);
-    const T value = out_grad[source];
-    if (row < rows) corner[(entry.slab * scatter.length + row) * stride + entry.column] = value;
+    unsigned long long targets[BATCH];
+    T values[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int number = first + i * blockDim.x, row = small_divide(number, tiles.per_column);
+      const int column = number - row * int(tiles.columns);
+      targets[i] = first_row - 1;
+      if (number < entries && column < columns) {
+        targets[i] = indices[first_entry + row * stride + column];
+        values[i] = out_grad[first_entry + row * stride + column];
+      }
+    }
+    // While the first entries are on their way.
+    if (first == threadIdx.x) {
+      if (columns == stride) {
+        clear(corner, slabs * rows * columns, threadIdx.x, blockDim.x);
+      } else {
+        for (int row = threadIdx.x / 16; row < rows; row += blockDim.x / 16) {
+          clear(corner + row * stride, columns, threadIdx.x % 16, 16);
+        }
+      }
+      __syncthreads();
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int number = first + i * blockDim.x, row = small_divide(number, tiles.per_column);
+      const int column = number - row * int(tiles.columns), slab = small_divide(row, tiles.per_k);
+      const unsigned long long target = targets[i] - first_row;
+      if (target < rows) corner[(slab * rows + int(target)) * stride + column] = values[i];
+    }
   }
 }
 

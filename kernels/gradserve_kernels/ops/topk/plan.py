@@ -13,8 +13,12 @@ from gradserve_kernels.cuda.launch import BITS, Kernel, Launch, int64_struct, ro
 from gradserve_kernels.lanes import Lanes, ceil_div
 
 SOURCE = Path(__file__).with_name("kernel.cu")
-TILE_BYTES = 32 * 1024
-ROW_BYTES = 512
+# The tiles that all blocks have in hand must fit the L2 cache together.
+TILE_BYTES = 16 * 1024
+ROW_BYTES = 256
+# These are kernel.cu's BATCH, and the most entries for which its small_divide is exact.
+BATCH = 4
+MOST_ENTRIES = 2**15
 # Up to this k, comparing indices in pairs is faster than a bitmap.
 PAIRWISE_K = 32
 
@@ -34,26 +38,27 @@ def plan(lanes: Lanes, k: int, itemsize: int, index_size: int) -> Plan:
     """For k of 1 or more."""
     (slabs, length, stride), entries = lanes, lanes.total * k
     check, fused, plain = _kernels(itemsize, index_size)
-    each_entry = ((ceil_div(entries, FLAT_THREADS),), (FLAT_THREADS,))
+    threads = (FLAT_THREADS,)
+    checking = Launch(check, (ceil_div(entries, BATCH * FLAT_THREADS),), threads)
     bitmap_bytes = 4 * ceil_div(math.prod(lanes), 32) if k > PAIRWISE_K else 0
     scatter = int64_struct(entries, slabs, length, *divisor(k), *divisor(stride))
 
     room = TILE_BYTES // itemsize
     columns = stride
     if length * stride > room and stride * itemsize > 2 * ROW_BYTES:
-        columns = min(stride, round_up(room // length + 1, ROW_BYTES // itemsize))
-    # Each tile of a lane reads all its entries, so together they must stay well below its bytes.
-    rows = min(length, max(room // columns, 8 * k * (index_size + itemsize) // itemsize))
-    if rows * columns > 32 * room:
-        return Plan(
-            Launch(check, *each_entry), bitmap_bytes, Launch(plain, *each_entry), scatter, None
-        )
+        columns = min(stride, round_up(max(1, room // length), ROW_BYTES // itemsize))
+    # Each tile of a lane reads all its entries, so they must stay well below the tile's bytes.
+    rows = min(length, max(room // columns, 2 * k * (index_size + itemsize) // itemsize))
+    if rows * columns > 4 * room or k * columns > MOST_ENTRIES:
+        write = Launch(plain, (ceil_div(entries, FLAT_THREADS),), threads)
+        return Plan(checking, bitmap_bytes, write, scatter, None)
 
     together = max(1, room // (length * stride)) if (rows, columns) == (length, stride) else 1
     across, down = ceil_div(stride, columns), ceil_div(length, rows)
-    write = Launch(fused, (ceil_div(slabs, together) * down * across,), (FLAT_THREADS,))
-    tiles = int64_struct(together, rows, *divisor(columns), *divisor(across), *divisor(down))
-    return Plan(Launch(check, *each_entry), bitmap_bytes, write, scatter, tiles)
+    write = Launch(fused, (ceil_div(slabs, together) * down * across,), threads)
+    reciprocals = (ceil_div(2**31, columns), ceil_div(2**31, k))
+    tiles = int64_struct(together, rows, columns, *reciprocals, *divisor(across), *divisor(down))
+    return Plan(checking, bitmap_bytes, write, scatter, tiles)
 
 
 def all_kernels() -> Iterator[Kernel]:
