@@ -22,6 +22,7 @@ F16, F32, F64 = "float16", "float32", "float64"
 # op, dtype, x, out_grad, options, x_grad
 KNOWN = {
     "one zero": ("prod", F32, [5, 0, 3], 1, {}, [0, 15, 0]),
+    "a subnormal factor": ("prod", "bfloat16", [2.0**-130, 2.0**20], 1024, {}, [2**30, 2.0**-120]),
     "two zeros": ("prod", F32, [5, 0, 0], 1, {}, [0, 0, 0]),
     "product underflows": ("prod", F32, [1e-30, 1e-30, 1e30], 1, {}, [1, 1, 0]),
     "partial products leave float64": (

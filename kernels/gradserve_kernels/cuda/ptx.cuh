@@ -115,3 +115,9 @@ __device__ inline double fast_reciprocal(double value) {
   const double error = fma(-value, guess, 1.0);
   return fma(guess, fma(error, error, error), guess);
 }
+
+// Within 2 ulps, for any operands.
+__device__ inline float fast_divide(float dividend, float divisor) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
+  return dividend;
+}

@@ -25,6 +25,7 @@ from gradserve_kernels.cuda.launch import (
 )
 from gradserve_kernels.lanes import Axis, ceil_div
 
+SECTOR = 32
 USUAL_THREADS = 256
 # Cut lanes get about this many blocks to a multiprocessor, if they are long enough.
 PART_BLOCKS = 32
@@ -116,8 +117,9 @@ def whole_choices(layout: Layout, dtype: DType, limits: Limits) -> Iterator[Whol
     # These are WHOLE_REDUCTION_BOUNDS.
     most_threads = min(512 if dtype.kind == "c" else 1024, limits.block_threads)
     widest = min(WARP, power_of_two_above(layout.side_by_side))
-    # Columns that fill less than a 32-byte sector would have other blocks read it again.
-    widths = [n for n in (32, 16, 8, 4, 2) if n < widest and n * dtype.itemsize >= 32]
+    # Sectors that a block's columns cover only in part are moved twice.
+    least = CACHE_LINE if layout.side_by_side * dtype.itemsize % SECTOR else SECTOR
+    widths = [n for n in (16, 8, 4, 2) if n < widest and n * dtype.itemsize >= least]
     for share in shares(dtype.itemsize, layout.vectors):
         slots = layout.runs(share.run.packets).slots
         for columns in [WARP] if slots == 1 else [widest, *widths]:

@@ -110,7 +110,7 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
       write(staged, runs);
       __syncthreads();
       copy_extent(global, staged, misalignment(global), [](T* to, const T* from) {
-        *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+        __stwb(reinterpret_cast<uint4*>(to), *reinterpret_cast<const uint4*>(from));
       });
     } else {
       orient(runs);

@@ -13,7 +13,8 @@ template <class T> __device__ void load_vector(const T* memory, T* registers) {
 template <class T> __device__ void store_vector(T* memory, const T* registers) {
   uint4 vector;
   memcpy(&vector, registers, VECTOR_BYTES);
-  *reinterpret_cast<uint4*>(memory) = vector;
+  // An intrinsic, because the compiler sometimes splits a plain assignment into four stores.
+  __stwb(reinterpret_cast<uint4*>(memory), vector);
 }
 
 // How many elements past a vector boundary `memory` lies.

@@ -124,10 +124,11 @@ template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
 template <class T> struct Norm : Keyed<T, Norm<T>> {
   using R = Real<T>;
   struct Prepared { Logarithm<R> unit; R offset, out_grad; };
-  R order;
+  R order, inverse_order;
   double epsilon;
 
-  __device__ explicit Norm(Options options) : order(options.order), epsilon(options.epsilon) {}
+  __device__ explicit Norm(Options options)
+      : order(options.order), inverse_order(1 / order), epsilon(options.epsilon) {}
 
   __device__ T padding() const { return from_real<T>(order < 0 ? infinity<R>() : 0); }
   __device__ R key(T x) const { return copysign(to_real(x), order); }
@@ -146,7 +147,7 @@ template <class T> struct Norm : Keyed<T, Norm<T>> {
     // log2(norm + epsilon) is unit + excess. The unit is the larger term's, so the excess is small
     // wherever an element's logarithm could cancel it.
     Logarithm<R> unit = logarithm(top);
-    R excess = binary_log(R(sum.value)) / order;
+    R excess = binary_log(R(sum.value)) * inverse_order;
     if (epsilon > 0) {
       const Logarithm<double> exact = logarithm(epsilon);
       const Logarithm<R> of_epsilon = {R(exact.whole), R(exact.rest)};
@@ -250,7 +251,7 @@ template <class W> __device__ Complex<W> reciprocal(Complex<W> a) {
   return scale(conjugate(a), fast_reciprocal(z.re * z.re + z.im * z.im));
 }
 
-template <class T> struct Prod {
+template <class T> struct WideProd {
   using Element = T;
   using W = Wide<T>;
   using Key = float;
@@ -259,7 +260,7 @@ template <class T> struct Prod {
   // Narrower elements leave room in a double, so they need not be split one by one.
   static constexpr bool SPLIT = sizeof(T) == sizeof(W);
   struct Prepared { W mantissa; int exponent; bool has_zero; };
-  __device__ explicit Prod(Options) {}
+  __device__ explicit WideProd(Options) {}
 
   // With 1 in place of 0.
   __device__ static W factor_of(T x, bool& zero) {
@@ -314,5 +315,29 @@ template <class T> struct Prod {
     const W others = lane.mantissa * reciprocal(factor);
     narrow(zero_if(zero != lane.has_zero, SPLIT ? shifted(others, lane.exponent - shift) : others), x);
     return x;
+  }
+};
+
+template <class T, bool HALF = sizeof(T) == 2> struct Prod : WideProd<T> {
+  using WideProd<T>::WideProd;
+};
+
+// 16-bit elements come too fast to divide in double. Two floats have the range that is needed.
+template <class T> struct Prod<T, true> : WideProd<T> {
+  using WideProd<T>::WideProd;
+  struct Prepared { float first, second, at_zero; bool has_zero; };
+
+  __device__ Prepared prepare(float key, typename WideProd<T>::Sum product, T out_grad) const {
+    const auto wide = WideProd<T>::prepare(key, product, out_grad);
+    const double all = wide.mantissa.value;
+    const int half = max(-126, min(127, exponent_of(all) >> 1));
+    const float second = __uint_as_float(half + 127 << 23);
+    return {double_to_float(all * two_to(-half)), second, double_to_float(all), wide.has_zero};
+  }
+  __device__ T gradient(T element, Prepared lane) const {
+    const float others = fast_divide(lane.first, to_real(element)) * lane.second;
+    // By its bits: a comparison would flush a subnormal, which the product did not.
+    const bool zero = (element.bits & 0x7fff) == 0;
+    return from_real<T>(zero ? lane.at_zero : zero_if(lane.has_zero, others));
   }
 };

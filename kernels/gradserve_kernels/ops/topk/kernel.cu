@@ -56,7 +56,7 @@ template <class T> __device__ void clear(T* start, int count, int thread, int th
   const int head = min(count, (VECTOR<T> - misalignment(start)) % VECTOR<T>);
   const int tail = count - (count - head) % VECTOR<T>;
   for (int i = head + thread * VECTOR<T>; i < tail; i += threads * VECTOR<T>) {
-    *reinterpret_cast<uint4*>(start + i) = {};
+    __stwb(reinterpret_cast<uint4*>(start + i), uint4{});
   }
   const int edge = thread < head ? thread : tail + thread - head;
   if (edge < count) start[edge] = {};
