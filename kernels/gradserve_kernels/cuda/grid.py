@@ -23,8 +23,8 @@ class Run(NamedTuple):
 
 
 def streaming_run(itemsize: int, vectors: bool) -> Run:
-    """For kernels that keep nothing: 64 bytes a thread."""
-    return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, 64 // itemsize)
+    """For kernels that keep nothing: 64 bytes a thread, in at most 16 accesses."""
+    return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, min(16, 64 // itemsize))
 
 
 def in_vectors(axes: Sequence[Axis], width: int, start: int = 0) -> list[Axis] | None:

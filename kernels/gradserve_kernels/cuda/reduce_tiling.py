@@ -171,7 +171,10 @@ def plan_cut(
     slots, lanes = layout.runs(run.packets).slots, layout.lanes
     columns = 1 if layout.side_by_side == 1 else WARP
     team = USUAL_THREADS // columns
-    loops = max(2, lanes * slots // (USUAL_THREADS * PART_BLOCKS * limits.multiprocessors))
+    loops = max(
+        2 if itemsize > 2 else 4,
+        lanes * slots // (USUAL_THREADS * PART_BLOCKS * limits.multiprocessors),
+    )
     parts = ceil_div(slots, team * loops)
     steps = (1, team) if columns == 1 else (parts, 1)
     fields = (*divisor(layout.side_by_side), *divisor(parts), lanes * parts, *steps, team * parts)
