@@ -43,6 +43,15 @@ def test_lists_take_the_dtype_and_the_device_of_the_array_beside_them(place):
     assert (type(got), got.dtype, got.tolist()) == (type(x), "float32", [1, 171, 0, 0])
 
 
+def test_a_checked_call_vouches_for_no_other(place):
+    x = place(np.ones((2, 2)))
+    assert kernels.cumprod_grad(x, x, axis=1).tolist() == [[2, 1], [2, 1]]
+    assert kernels.cumprod_grad(x, 2 * x, axis=1).tolist() == [[4, 2], [4, 2]]
+    for axis in (True, 1.0, object()):
+        with pytest.raises(gradserve.InvalidArgumentError, match="axis"):
+            kernels.cumprod_grad(x, x, axis=axis)
+
+
 def test_errors_are_the_clients(place):
     with pytest.raises(gradserve.InvalidArgumentError, match="from -1 to 0") as caught:
         kernels.cumprod_grad(place(np.ones(3)), place(np.ones(3)), axis=1)

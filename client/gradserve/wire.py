@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
-from gradserve_core.errors import InvalidArgumentError, TooLargeError, quote
+from gradserve_core.errors import InvalidArgumentError, TooLargeError
+from gradserve_core.options import pack_option
 
 MSGPACK = "application/msgpack"
 PROBLEM = "application/problem+json"
@@ -29,7 +30,7 @@ class Body:
         self._parts: list[bytearray | memoryview] = []
         self._add(b"\xde" + (len(tensors) + len(options)).to_bytes(2))
         for name, value in options.items():
-            self._add(_pack(name) + _pack_option(name, value))
+            self._add(_pack(name) + pack_option(name, value))
         for name, array in tensors.items():
             self._add_tensor(name, array)
 
@@ -83,21 +84,6 @@ class Inbox:
 
     def view(self) -> memoryview:
         return self._buffer[: self.size]
-
-
-def _pack_option(name: str, value: object) -> bytes:
-    try:
-        return _pack(value, enc_hook=_plain)
-    except (TypeError, OverflowError, UnicodeError) as error:
-        raise InvalidArgumentError(f"{name} cannot be {quote(value)}", name) from error
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, range):
-        return list(value)
-    raise TypeError
 
 
 def dtype_named(field: str, name: str) -> DType:

@@ -28,10 +28,18 @@ def index_lists(index: object, shape: Shape) -> dict[str, list[int]]:
         else:
             if not isinstance(item, slice):
                 lists["decrease_axes"].append(axis)
-            for name, value in zip(names, (axis, *_bounds(item, axis, shape[axis])), strict=False):
-                lists[name].append(value)
+            if not _is_whole(item):
+                start, end, step = _bounds(item, axis, shape[axis])
+                lists["axes"].append(axis)
+                lists["starts"].append(start)
+                lists["ends"].append(end)
+                lists["steps"].append(step)
             axis += 1
     return lists
+
+
+def _is_whole(item: object) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 
 def _bounds(item: Any, axis: int, size: int) -> tuple[int, int, int]:

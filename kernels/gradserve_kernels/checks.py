@@ -1,8 +1,7 @@
 """Argument checks that ops share. Each error names the field and says what would be right."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from gradserve_core.dtypes import NAMES, DType, Shape, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, quote
@@ -11,41 +10,31 @@ from gradserve_kernels.job import Tensor
 
 # NumPy's limit on the axes of x[index]; every other list is shorter.
 LONGEST_LIST = 64
-_NUMPY_VALUES = (np.generic, np.ndarray)
 
 
 def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"{field} must be {wanted}, not {quote(value)}", field)
 
 
-def plain(value: object) -> object:
-    """A NumPy value as the Python value that the client would send for it."""
-    return value.tolist() if isinstance(value, _NUMPY_VALUES) else value
-
-
 def check_integer(field: str, value: object) -> int:
-    if type(number := value if type(value) is int else plain(value)) is not int:
+    if type(value) is not int:
         raise wrong(field, "an integer", value)
-    return number
+    return value
 
 
 def check_integers(field: str, value: object) -> list[int]:
     """A list of integers, or one alone."""
-    given = plain(value)
-    if not isinstance(given, (list, tuple, range)):
-        given = [given]
+    given: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if len(given) > LONGEST_LIST:
         detail = f"{field} has {len(given):,} entries; the most is {LONGEST_LIST}"
         raise InvalidArgumentError(detail, field)
-    numbers = [item if type(item) is int else plain(item) for item in given]
-    integers = [number for number in numbers if type(number) is int]
-    if len(integers) < len(numbers):
+    if any(type(item) is not int for item in given):
         raise wrong(field, "an integer or a list of integers", value)
-    return integers
+    return given
 
 
 def check_number(field: str, value: object) -> float:
-    number = NON_FINITE.get(value) if isinstance(value, str) else plain(value)
+    number = NON_FINITE.get(value) if isinstance(value, str) else value
     if isinstance(number, bool) or not isinstance(number, int | float) or number != number:
         raise wrong(field, 'a number, "Infinity" or "-Infinity"', value)
     try:
@@ -61,9 +50,9 @@ def check_choice(field: str, value: object, choices: Sequence[str]) -> str:
 
 
 def check_flag(field: str, value: object) -> bool:
-    if not isinstance(flag := plain(value), bool):
+    if not isinstance(value, bool):
         raise wrong(field, "true or false", value)
-    return flag
+    return value
 
 
 def check_axis(field: str, value: object, rank: int) -> int:

@@ -95,10 +95,13 @@ template <class Real> __device__ void narrow(Complex<Wide<Real>> a, Complex<Real
   narrow(a.im, to.im);
 }
 
+template <class T> __device__ T one_like(T) { return T{1}; }
+__device__ inline float16 one_like(float16) { return {0x3c00}; }
+__device__ inline bfloat16 one_like(bfloat16) { return {0x3f80}; }
+template <class Real> __device__ Complex<Real> one_like(Complex<Real>) { return {Real{1}, Real{0}}; }
+
 // Of an element type or a wide one. Zero is T{}.
-template <class T> __device__ T one() { return T{1}; }
-template <> __device__ inline float16 one<float16>() { return {0x3c00}; }
-template <> __device__ inline bfloat16 one<bfloat16>() { return {0x3f80}; }
+template <class T> __device__ T one() { return one_like(T{}); }
 
 template <class Real> __device__ Real infinity() { return __uint_as_float(0x7f800000); }
 

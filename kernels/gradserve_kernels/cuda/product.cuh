@@ -8,6 +8,7 @@
 
 template <class W> struct PlainProduct {
   W value;
+  __device__ static PlainProduct of(W factor) { return {factor}; }
   __device__ static PlainProduct identity() { return {one<W>()}; }
   __device__ PlainProduct then(PlainProduct next) const { return {value * next.value}; }
   __device__ PlainProduct times(W factor) const { return {value * factor}; }
@@ -40,7 +41,9 @@ __device__ inline Complex<Guarded> exact_product(Complex<Guarded> a, Complex<Gua
 template <class T> struct CompensatedProduct {
   Wide<T> value;
   T error;
-  __device__ static CompensatedProduct identity() { return {one<Wide<T>>()}; }
+  // Every member is written out: NVRTC has left one that the braces omitted undefined, not zero.
+  __device__ static CompensatedProduct of(Wide<T> factor) { return {factor, T{}}; }
+  __device__ static CompensatedProduct identity() { return of(one<Wide<T>>()); }
   __device__ CompensatedProduct times(Wide<T> factor) const {
     T lost;
     const Wide<T> product = exact_product(value, factor, lost);

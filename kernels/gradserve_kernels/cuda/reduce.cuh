@@ -132,11 +132,11 @@ template <class T, class R, int ROUNDS> class GridTile {
   __device__ int packets(int round) const { return has_lane[round] ? count : 0; }
 };
 
-// Longer lanes are cut into parts, a team to each. A part's runs interleave with the other parts',
-// so a warp reads one stretch of memory however few lanes lie side by side.
+// Longer lanes are cut into parts, a team to each. With few lanes side by side, a part's runs
+// interleave with the other parts', so that a warp still reads one stretch of memory.
 struct Parts {
   Divisor side_by_side, parts;
-  int64 teams, teammate_step, part_step, loop_step;
+  int64 teams, teammate_step, part_step, loop_step, loops;
 };
 
 // Writes an array of (parts, lanes).
@@ -151,9 +151,9 @@ __global__ __launch_bounds__(256, 4) void summarise_parts(
   const T* start = x + grids.lanes.locate(lane).offset;
 
   auto summary = Summary<Rule>::none();
-  const int64 end = team < cut.teams ? grids.runs.slots : 0;
-  for (int64 slot = threadIdx.y * cut.teammate_step + part * cut.part_step; slot < end;
-       slot += cut.loop_step) {
+  const int64 first = threadIdx.y * cut.teammate_step + part * cut.part_step;
+  const int64 end = team < cut.teams ? min(grids.runs.slots, first + cut.loops * cut.loop_step) : 0;
+  for (int64 slot = first; slot < end; slot += cut.loop_step) {
     const Place place = grids.runs.locate(slot);
     T values[R::size];
     R::load(start + place.offset, grids.runs.step, place.count, rule.padding(), values);

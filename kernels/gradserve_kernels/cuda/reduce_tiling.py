@@ -176,8 +176,9 @@ def plan_cut(
         lanes * slots // (USUAL_THREADS * PART_BLOCKS * limits.multiprocessors),
     )
     parts = ceil_div(slots, team * loops)
-    steps = (1, team) if columns == 1 else (parts, 1)
-    fields = (*divisor(layout.side_by_side), *divisor(parts), lanes * parts, *steps, team * parts)
+    interleaved = columns > 1 and layout.side_by_side % WARP > 0
+    steps = (parts, 1, team * parts) if interleaved else (1, team * loops, team)
+    fields = (*divisor(layout.side_by_side), *divisor(parts), lanes * parts, *steps, loops)
 
     summarise, join = cut_kernels(source, rule, run)
     block = (columns, team, 1)

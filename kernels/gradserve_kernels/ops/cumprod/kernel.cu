@@ -22,7 +22,7 @@ template <class W> struct Carry {
   W before, after;
   __device__ static Carry none() { return {one<W>(), W{}}; }
   __device__ static Carry from(Span<W> stored) { return {stored.product.value, stored.sum}; }
-  __device__ Span<W> stored() const { return {{before}, after}; }
+  __device__ Span<W> stored() const { return {Product<W>::of(before), after}; }
   template <class S> __device__ Carry within(Scanned<S> rest) const {
     return {before * rest.before.product.rounded(), rest.after.pass(after)};
   }
@@ -58,7 +58,7 @@ template <class Tile, class P = Product<Wide<typename Tile::Element>>> struct Pi
     for (int i = RUN - 1; i >= 0; --i) {
       const W factor = conjugate(widen(x[round][i]));
       const bool part_end = i == RUN - 1 || i % PART == PART - 1;
-      parts[i / PART] = part_end ? P{factor} : parts[i / PART].times(factor);
+      parts[i / PART] = part_end ? P::of(factor) : parts[i / PART].times(factor);
       own = multiply_add(factor, own, widen(i ? g[i - 1] : shifted_out));
     }
     P product = parts[0];

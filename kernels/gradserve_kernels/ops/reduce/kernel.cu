@@ -35,7 +35,9 @@ __global__ __launch_bounds__(256, 4) void apply_summaries(
     const __grid_constant__ Grid grid, Options options,
     const Summary<Rule>* __restrict__ summaries) {
   const Rule rule(options);
-  const Place place = grid.locate(thread_in_grid());
+  // Last block first: what summarise_parts read last is still in the cache.
+  const int64 block = Rule::SUMMED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Place place = grid.locate(block * blockDim.x + threadIdx.x);
   if (place.count == 0) return;
   T values[R::size] = {};
   if constexpr (Rule::READS_X) R::load(x + place.offset, grid.step, place.count, T{}, values);

@@ -12,7 +12,6 @@ from gradserve_kernels.checks import (
     check_dtypes,
     check_integers,
     check_shape_option,
-    plain,
     wrong,
 )
 from gradserve_kernels.job import Job, Op, Tensor
@@ -59,7 +58,7 @@ def _window(
     shape: Shape, axes: object, starts: object, ends: object, steps: object
 ) -> tuple[range, ...]:
     sliced = check_axes("axes", axes, len(shape))
-    steps = [1] * len(sliced) if steps is None or plain(steps) in ([], ()) else steps
+    steps = [1] * len(sliced) if steps in (None, []) else steps
     bounds = []
     for field, value in {"starts": starts, "ends": ends, "steps": steps}.items():
         bounds.append(check_integers(field, value))
