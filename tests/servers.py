@@ -50,6 +50,8 @@ def _await_url(process, log_path):
     while process.poll() is None and time.monotonic() < deadline:
         if match := re.search(r"running on (https?://[\d.:]+)", log_path.read_text()):
             return match[1]
+        if match := re.search(r"running on unix socket (\S+)", log_path.read_text()):
+            return f"unix://{match[1]}"
         time.sleep(0.02)
     raise AssertionError(f"the server did not start:\n{log_path.read_text()}")
 

@@ -15,6 +15,7 @@ import gradserve_kernels
 import reference
 from accuracy import assert_right, factors, normal
 from gradserve import AsyncClient, Client
+from servers import pack
 
 GRID = np.array([[1, 2, 3], [4, 0, 6]], "float32")
 HELD = {
@@ -107,7 +108,7 @@ def test_what_cannot_be_sent_is_named(client, arguments, field, says):
 
 
 @contextmanager
-def answering(status, body):
+def answering(status, body, content_type="text/plain"):
     """A stand-in server with one answer. Yields its URL and the headers it was sent."""
     seen = []
 
@@ -116,6 +117,7 @@ def answering(status, body):
             seen.append(self.headers)
             self.rfile.read(int(self.headers["Content-Length"]))
             self.send_response(status)
+            self.send_header("Content-Type", content_type)
             self.end_headers()
             self.wfile.write(body)
 
@@ -166,6 +168,19 @@ def test_an_answer_from_something_else(status):
         client.cumprod_grad(1, 1, axis=0)
 
 
+@pytest.mark.parametrize(
+    ("body", "says"),
+    [(pack({"x_grad": GRID})[:-1], "cut short"), (b"\x91\x01", "map"), (b"\x80", "x_grad")],
+)
+def test_a_broken_reply_is_never_a_result(body, says):
+    with (
+        answering(200, body, "application/msgpack") as (url, _),
+        Client(url) as client,
+        pytest.raises(gradserve.TransportError, match=says),
+    ):
+        client.cumprod_grad(1, 1, axis=0)
+
+
 @pytest.mark.parametrize(("listening", "says"), [(False, "refused"), (True, "Timeout")])
 def test_no_answer(listening, says):
     with socket.socket() as silent:
@@ -201,7 +216,7 @@ def test_methods_match_the_spec(http):
         body = paths[f"/grad/{op}"]["post"]["requestBody"]["content"]["application/msgpack"]
         on_wire = body["schema"]["properties"]
         parameters = dict(inspect.signature(method).parameters)
-        assert set(parameters) - set(on_wire) <= {"self", "index"}
+        assert set(parameters) - set(on_wire) <= {"self", "index", "into"}
         assert set(on_wire) - set(parameters) <= wire_only | index
         for name in set(parameters) & set(on_wire):
             assert parameters[name].default in (

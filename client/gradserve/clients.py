@@ -2,18 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import aclosing, closing, contextmanager
+from functools import cache
+from http.client import HTTPException
+from http.cookiejar import CookieJar
 from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
 
 import httpx
+import numpy as np
 from numpy.typing import NDArray
 
-from gradserve.calls import Call, Reply, gradient_call, info_call
+from gradserve.calls import Call, Reply
+from gradserve.progress import Progress
+from gradserve.transport import SocketTransport
+from gradserve.wire import SLICE_BYTES, Body
 from gradserve_core.errors import InvalidArgumentError, TransportError, quote
-from gradserve_core.gradients import Gradient, Gradients, Pair, Picker
+from gradserve_core.gradients import Gradient, Gradients, Pair, Task
+from gradserve_core.operands import check_writable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-DEFAULT_TIMEOUT = 300.0
+UNIX = "unix://"
 CONNECT_TIMEOUT = 10.0
 
 Array: TypeAlias = NDArray[Any]
@@ -23,45 +31,85 @@ Result = TypeVar("Result")
 Later: TypeAlias = Coroutine[Any, Any, Result]
 
 
+class _NoCookies(CookieJar):
+    def extract_cookies(self, response: object, request: object) -> None:
+        """The protocol has none, and looking for them shows in a small call."""
+
+
 class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
-    @abstractmethod
-    def _perform(self, call: Call) -> Any: ...
-
-    def _compute(
-        self, op: str, tensors: Mapping[str, Any], options: Mapping[str, object], pick: Picker
-    ) -> Any:
-        return self._perform(gradient_call(op, tensors, options, pick))
-
-    def info(self) -> Info:
-        """The server's version, device, ops and limits."""
-        return cast(Info, self._perform(info_call()))
-
-
-class Client(_Remote[Array, Arrays, dict[str, Any]]):
-    """A connection to a gradserve server. Threads may share one.
-
-    `timeout` is the longest silence to wait through, in seconds; None waits for ever.
-    """
-
     def __init__(
         self,
         url: str = DEFAULT_URL,
         api_key: str | None = None,
         *,
-        timeout: float | None = DEFAULT_TIMEOUT,
+        timeout: float | None = 300.0,
+        progress: bool = False,
     ) -> None:
-        self._http = httpx.Client(**_httpx_options(url, api_key, timeout))
+        """`url` starts with http://, https:// or unix://.
+
+        `timeout` is the longest silence to wait through, in seconds, however long the transfer;
+        None waits for ever. `progress` shows a bar during long calls.
+        """
+        socket_path = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+        base = _base_url("http://localhost" if socket_path else url)
+        self._place = url if socket_path else base.copy_with(userinfo=b"")
+        self._progress = progress
+        self._headers, self._timeouts = _headers(api_key), _timeout(timeout).as_dict()
+        # Parsing a URL takes httpx as long as the server needs for a small gradient.
+        self._url = cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
+        self._open(socket_path)
+
+    def info(self) -> Info:
+        """The server's version, device, ops and limits."""
+        return cast(Info, self._perform(Call("GET", "info")))
+
+    @abstractmethod
+    def _open(self, socket_path: str | None) -> None: ...
+
+    @abstractmethod
+    def _perform(self, call: Call) -> Any: ...
+
+    def _compute(self, task: Task) -> Any:
+        for array in task.into.values():
+            check_writable(array, np.ndarray)
+        body = Body(task.tensors, **task.options)
+        return self._perform(Call("POST", f"grad/{task.op}", body, task.into, task.pick))
+
+    def _request(self, call: Call, content: Any) -> httpx.Request:
+        return httpx.Request(
+            call.method,
+            self._url(call.path),
+            headers={**self._headers, **call.headers},
+            content=content if call.body else None,
+            extensions={"timeout": self._timeouts},
+        )
+
+    @contextmanager
+    def _watching(self, call: Call) -> Iterator[Progress]:
+        try:
+            with Progress(call, self._progress) as progress:
+                yield progress
+        except (httpx.HTTPError, HTTPException, OSError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise TransportError(f"no answer from {self._place}: {cause}") from error
+
+
+class Client(_Remote[Array, Arrays, dict[str, Any]]):
+    """A connection to a gradserve server. Threads may share one."""
+
+    def _open(self, socket_path: str | None) -> None:
+        self._http = httpx.Client(transport=SocketTransport(socket_path), cookies=_NoCookies())
 
     def _perform(self, call: Call) -> Any:
-        content: Any = call.body and call.body.slices()
-        with (
-            _transport_errors(self._http.base_url),
-            self._http.stream(call.method, call.path, content=content, headers=call.headers) as got,
-        ):
-            reply = Reply(got)
-            for chunk in got.iter_bytes():
-                reply.add(chunk)
-        return reply.result(call)
+        with self._watching(call) as progress:
+            request = self._request(call, progress.upload())
+            with closing(self._http.send(request, stream=True)) as got:
+                reply, readinto = Reply(call, got), got.extensions["readinto"]
+                progress.expect(got)
+                while count := readinto(reply.space[: 8 * SLICE_BYTES]):
+                    reply.filled(count)
+                    progress.moved(count)
+        return reply.result()
 
     def close(self) -> None:
         self._http.close()
@@ -76,24 +124,20 @@ class Client(_Remote[Array, Arrays, dict[str, Any]]):
 class AsyncClient(_Remote[Later[Array], Later[Arrays], Later[dict[str, Any]]]):
     """`Client` for asyncio: the same arguments and methods, awaited. Use it in one event loop."""
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        api_key: str | None = None,
-        *,
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> None:
-        self._http = httpx.AsyncClient(**_httpx_options(url, api_key, timeout))
+    def _open(self, socket_path: str | None) -> None:
+        transport = httpx.AsyncHTTPTransport(uds=socket_path)
+        self._http = httpx.AsyncClient(transport=transport, cookies=_NoCookies())
 
     async def _perform(self, call: Call) -> Any:
-        content: Any = call.body and call.body.async_slices()
-        stream = self._http.stream(call.method, call.path, content=content, headers=call.headers)
-        with _transport_errors(self._http.base_url):
-            async with stream as got:
-                reply = Reply(got)
-                async for chunk in got.aiter_bytes():
+        with self._watching(call) as progress:
+            request = self._request(call, progress.async_upload())
+            async with aclosing(await self._http.send(request, stream=True)) as got:
+                reply = Reply(call, got)
+                progress.expect(got)
+                async for chunk in got.aiter_raw():
                     reply.add(chunk)
-        return reply.result(call)
+                    progress.moved(len(chunk))
+        return reply.result()
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -105,36 +149,31 @@ class AsyncClient(_Remote[Later[Array], Later[Arrays], Later[dict[str, Any]]]):
         await self.aclose()
 
 
-def _httpx_options(url: str, api_key: str | None, timeout: float | None) -> dict[str, Any]:
+def _base_url(url: str) -> httpx.URL:
     try:
         base = httpx.URL(url)
     except httpx.InvalidURL as error:
         raise InvalidArgumentError(f"url {quote(url)} is not valid: {error}", "url") from error
     if base.scheme not in ("http", "https") or not base.host:
-        raise InvalidArgumentError(f"url must look like {DEFAULT_URL}, not {quote(url)}", "url")
+        detail = f"url must look like {DEFAULT_URL} or {UNIX}/run/gradserve.sock, not {quote(url)}"
+        raise InvalidArgumentError(detail, "url")
+    return base
+
+
+def _headers(api_key: str | None) -> Mapping[str, str]:
     # Gradients barely compress, so a proxy should not try.
     headers = {"Accept-Encoding": "identity"}
     if api_key:
-        # Checked here because httpx's own error would show the key.
+        # Checked here because the HTTP library's own error would show the key.
         if not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             detail = "api_key must be printable ASCII, with no space or newline around it"
             raise InvalidArgumentError(detail, "api_key")
         headers["Authorization"] = f"Bearer {api_key}"
-    if timeout is not None and not 0 < timeout < 1e9:
-        detail = f"timeout must be a positive number of seconds or None, not {timeout}"
+    return headers
+
+
+def _timeout(seconds: float | None) -> httpx.Timeout:
+    if seconds is not None and not 0 < seconds < 1e9:
+        detail = f"timeout must be a positive number of seconds or None, not {seconds}"
         raise InvalidArgumentError(detail, "timeout")
-    connect = min(CONNECT_TIMEOUT, timeout or CONNECT_TIMEOUT)
-    return {
-        "base_url": base,
-        "headers": headers,
-        "timeout": httpx.Timeout(timeout, connect=connect),
-    }
-
-
-@contextmanager
-def _transport_errors(url: httpx.URL) -> Iterator[None]:
-    try:
-        yield
-    except httpx.HTTPError as error:
-        place = url.copy_with(userinfo=b"")
-        raise TransportError(f"no answer from {place}: {type(error).__name__}: {error}") from error
+    return httpx.Timeout(seconds, connect=min(CONNECT_TIMEOUT, seconds or CONNECT_TIMEOUT))

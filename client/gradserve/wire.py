@@ -1,7 +1,7 @@
 """The msgpack form of tensors, written and read without copying their bytes. Not public."""
 
 import math
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -40,10 +40,6 @@ class Body:
             for start in range(0, len(view), SLICE_BYTES):
                 yield view[start : start + SLICE_BYTES]
 
-    async def async_slices(self) -> AsyncIterator[memoryview]:
-        for piece in self.slices():
-            yield piece
-
     def _add_tensor(self, name: str, array: NDArray[Any]) -> None:
         if array.nbytes > MOST_TENSOR_BYTES:
             detail = f"{name} has {array.nbytes:,} bytes; msgpack carries under 4 GiB a tensor"
@@ -66,26 +62,6 @@ class Body:
             self._parts.append(bytearray(data))
 
 
-class Inbox:
-    """Gathers a body in one aligned buffer. `expected` is a hint: the buffer grows if need be."""
-
-    def __init__(self, expected: int) -> None:
-        self.size = 0
-        self._buffer = np.empty(expected, np.uint8).data
-
-    def add(self, chunk: bytes) -> None:
-        end = self.size + len(chunk)
-        if end > len(self._buffer):
-            larger = np.empty(2 * end, np.uint8).data
-            larger[: self.size] = self.view()
-            self._buffer = larger
-        self._buffer[self.size : end] = chunk
-        self.size = end
-
-    def view(self) -> memoryview:
-        return self._buffer[: self.size]
-
-
 def dtype_named(field: str, name: str) -> DType:
     if name not in SPELLINGS:
         raise unsupported_dtype(field, name)
@@ -99,22 +75,3 @@ def view_tensor(field: str, dtype: DType, shape: list[int], data: memoryview) ->
         detail = f"{field} has {len(data):,} bytes, but {NAMES[dtype]} {shape} takes {needed:,}"
         raise InvalidArgumentError(detail, field)
     return np.frombuffer(data, dtype).reshape(shape)
-
-
-class _Tensor(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    data: memoryview
-
-
-_reply_decoder = msgspec.msgpack.Decoder(dict[str, _Tensor])
-
-
-def decode_tensors(body: memoryview) -> dict[str, NDArray[Any]]:
-    """A reply's tensors, as writable and aligned arrays: views of `body` where those are both."""
-    return {
-        name: np.require(
-            view_tensor(name, dtype_named(name, t.dtype), t.shape, t.data), None, ["A", "W"]
-        )
-        for name, t in _reply_decoder.decode(body).items()
-    }

@@ -3,40 +3,52 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
+from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.indexing import index_lists
 from gradserve_core.operands import as_arrays
 
 AxisOption: TypeAlias = int | Sequence[int] | None
 Ties: TypeAlias = Literal["split", "full"]
-Picker: TypeAlias = Callable[[Mapping[str, Any]], object]
+_PAIR = ("x_grad", "value_grad")
 
 # What the methods return: an array and a pair of them, or coroutines of those.
 Gradient = TypeVar("Gradient")
 Pair = TypeVar("Pair")
 
 
+class Task(NamedTuple):
+    """One call. `into` has destinations by name; the result is `pick` of the gradients."""
+
+    op: str
+    tensors: Mapping[str, Any]
+    options: Mapping[str, object]
+    into: Mapping[str, Any]
+    pick: Callable[[Mapping[str, Any]], object]
+
+
 class Gradients(ABC, Generic[Gradient, Pair]):
     """In reductions, `axis` of None or [] means all axes, as does `reduce_all`. `out_grad` may come
     with or without the reduced axes' ones, whatever `keepdim` says.
+
+    `into` is an array for the gradient to be written to and returned in, instead of a new one.
     """
 
     @abstractmethod
-    def _compute(
-        self, op: str, tensors: Mapping[str, Any], options: Mapping[str, object], pick: Picker
-    ) -> Any:
-        """What `pick` makes of the op's gradients."""
+    def _compute(self, task: Task) -> Any: ...
 
     def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
         return as_arrays(operands)
 
-    def _x_grad(self, op: str, options: Mapping[str, object], **tensors: object) -> Gradient:
-        return cast(
-            Gradient, self._compute(op, self._arrays(tensors), options, itemgetter("x_grad"))
-        )
+    def _x_grad(
+        self, op: str, into: Any, options: Mapping[str, object], **tensors: object
+    ) -> Gradient:
+        given = {} if into is None else {"x_grad": into}
+        task = Task(op, self._arrays(tensors), options, given, itemgetter("x_grad"))
+        return cast(Gradient, self._compute(task))
 
     def cumprod_grad(
         self,
@@ -47,6 +59,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         dim: int | None = None,
         exclusive: bool = False,
         reverse: bool = False,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `cumprod(x, axis)`. Give `axis` or its synonym `dim`.
 
@@ -54,7 +67,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         end.
         """
         options = {"axis": axis, "dim": dim, "exclusive": exclusive, "reverse": reverse}
-        return self._x_grad("cumprod", options, x=x, out_grad=out_grad)
+        return self._x_grad("cumprod", into, options, x=x, out_grad=out_grad)
 
     def sum_grad(
         self,
@@ -64,10 +77,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         axis: AxisOption = None,
         reduce_all: bool = False,
         keepdim: bool = False,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `sum(x, axis)`, for an x of `x_shape`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("sum", options | {"x_shape": x_shape}, out_grad=out_grad)
+        return self._x_grad("sum", into, options | {"x_shape": x_shape}, out_grad=out_grad)
 
     def mean_grad(
         self,
@@ -77,10 +91,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         axis: AxisOption = None,
         reduce_all: bool = False,
         keepdim: bool = False,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `mean(x, axis)`, for an x of `x_shape`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("mean", options | {"x_shape": x_shape}, out_grad=out_grad)
+        return self._x_grad("mean", into, options | {"x_shape": x_shape}, out_grad=out_grad)
 
     def prod_grad(
         self,
@@ -90,10 +105,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         axis: AxisOption = None,
         reduce_all: bool = False,
         keepdim: bool = False,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `prod(x, axis)`, zeros included."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("prod", options, x=x, out_grad=out_grad)
+        return self._x_grad("prod", into, options, x=x, out_grad=out_grad)
 
     def max_grad(
         self,
@@ -104,10 +120,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         ties: Ties = "split",
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `max(x, axis)`. Equal maxima share it, or with "full" each get all."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("max", options | {"ties": ties}, x=x, out_grad=out_grad)
+        return self._x_grad("max", into, options | {"ties": ties}, x=x, out_grad=out_grad)
 
     def min_grad(
         self,
@@ -118,10 +135,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         ties: Ties = "split",
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `min(x, axis)`. Equal minima share it, or with "full" each get all."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("min", options | {"ties": ties}, x=x, out_grad=out_grad)
+        return self._x_grad("min", into, options | {"ties": ties}, x=x, out_grad=out_grad)
 
     amax_grad = max_grad
     amin_grad = min_grad
@@ -134,10 +152,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         axis: AxisOption = None,
         reduce_all: bool = False,
         keepdim: bool = False,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `log(sum(exp(x), axis))`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("logsumexp", options, x=x, out_grad=out_grad)
+        return self._x_grad("logsumexp", into, options, x=x, out_grad=out_grad)
 
     def frobenius_norm_grad(
         self,
@@ -147,10 +166,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         axis: AxisOption = None,
         reduce_all: bool = False,
         keepdim: bool = False,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of `sqrt(sum(x ** 2, axis))`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("frobenius_norm", options, x=x, out_grad=out_grad)
+        return self._x_grad("frobenius_norm", into, options, x=x, out_grad=out_grad)
 
     def p_norm_grad(
         self,
@@ -163,6 +183,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         keepdim: bool = False,
         epsilon: float = 0.0,
         ties: Ties = "split",
+        into: Any = None,
     ) -> Gradient:
         """`out_grad * sign(x) * (|x| / (norm + epsilon)) ** (porder - 1)`.
 
@@ -170,15 +191,21 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         """
         options = {"porder": porder, "axis": axis, "asvector": asvector, "keepdim": keepdim}
         return self._x_grad(
-            "p_norm", options | {"epsilon": epsilon, "ties": ties}, x=x, out_grad=out_grad
+            "p_norm", into, options | {"epsilon": epsilon, "ties": ties}, x=x, out_grad=out_grad
         )
 
     def topk_grad(
-        self, indices: ArrayLike, out_grad: ArrayLike, *, x_shape: Sequence[int], axis: int = -1
+        self,
+        indices: ArrayLike,
+        out_grad: ArrayLike,
+        *,
+        x_shape: Sequence[int],
+        axis: int = -1,
+        into: Any = None,
     ) -> Gradient:
         """The gradient of top-k: `out_grad` at `indices` along `axis`, and 0 elsewhere."""
         options = {"x_shape": x_shape, "axis": axis}
-        return self._x_grad("topk", options, indices=indices, out_grad=out_grad)
+        return self._x_grad("topk", into, options, indices=indices, out_grad=out_grad)
 
     def set_value_grad(
         self,
@@ -187,6 +214,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         *,
         value_shape: Sequence[int] | None = None,
         wrt: Sequence[Literal["x", "value"]] | None = None,
+        into: tuple[Any, Any] | None = None,
     ) -> Pair:
         """The gradients of `x[index] = value`, as `(x_grad, value_grad)`.
 
@@ -199,7 +227,12 @@ class Gradients(ABC, Generic[Gradient, Pair]):
             "value_shape": value_shape,
             "wrt": wrt,
         }
-        return cast(Pair, self._compute("set_value", tensors, options, _pair))
+        if into is not None and not (isinstance(into, tuple | list) and len(into) == len(_PAIR)):
+            raise InvalidArgumentError(
+                "into must be a pair: an array or None for each gradient", "into"
+            )
+        given = {name: a for name, a in zip(_PAIR, into or (), strict=False) if a is not None}
+        return cast(Pair, self._compute(Task("set_value", tensors, options, given, _pair)))
 
 
 def _axes(axis: AxisOption, reduce_all: bool, keepdim: bool) -> dict[str, object]:
@@ -207,4 +240,4 @@ def _axes(axis: AxisOption, reduce_all: bool, keepdim: bool) -> dict[str, object
 
 
 def _pair(gradients: Mapping[str, Any]) -> object:
-    return gradients.get("x_grad"), gradients.get("value_grad")
+    return tuple(map(gradients.get, _PAIR))

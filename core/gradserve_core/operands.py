@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import MAX_RANK, NAMES, DType, check_shape, unsupported_dtype
+from gradserve_core.dtypes import MAX_RANK, NAMES, DType, Shape, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, quote
 
 _PLAIN_NUMBERS = (bool, int, float, complex)
@@ -128,3 +128,19 @@ def _cast(field: str, numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
 
 def _misfit(field: str, what: str, dtype: DType) -> InvalidArgumentError:
     return InvalidArgumentError(f"{field} holds {what}, but its dtype is {NAMES[dtype]}", field)
+
+
+def check_writable(array: Any, kind: type) -> None:
+    """For the `into` argument, which must be an array of that kind."""
+    if not issubclass(type(array), kind) or np.ma.isMaskedArray(array):
+        detail = f"into must be a {kind.__module__}.ndarray, not {type(array).__name__}"
+        raise InvalidArgumentError(detail, "into")
+    # CuPy's arrays are always writable and aligned, and have no flags that say so.
+    if not (array.flags.c_contiguous and getattr(array.flags, "behaved", True)):
+        raise InvalidArgumentError("into must be C-contiguous, aligned and writable", "into")
+
+
+def check_destination(name: str, array: Any, shape: Shape, dtype: DType) -> None:
+    if (array.shape, array.dtype) != (shape, dtype):
+        found, wanted = f"{array.dtype} {list(array.shape)}", f"{NAMES[dtype]} {list(shape)}"
+        raise InvalidArgumentError(f"into is {found}, but {name} is {wanted}", "into")

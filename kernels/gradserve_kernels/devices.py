@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Mapping
 from functools import cache
+from time import perf_counter
 from typing import Protocol
 
 import numpy as np
@@ -19,27 +20,41 @@ class DeviceUnavailableError(Exception):
 class Device(Protocol):
     name: str
     description: str
+    # How many threads calling `run_from_host` keep it busy.
+    workers: int
 
-    def run(self, job: Job) -> dict[str, Array]:
+    def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
         """The job's outputs, on this device. Inputs that are elsewhere are copied to it."""
 
-    def to_host(self, array: Array) -> Array: ...
+    def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+        """Fills `outputs`, which like the inputs are on the host. Returns seconds by phase."""
+
+    def host_memory(self, size: int) -> Array:
+        """Bytes of the kind that this device reads and writes fastest."""
 
 
 class Cpu:
     name = "cpu"
+    # One job already uses every core.
+    workers = 1
 
     def __init__(self, why: str = "") -> None:
         self.description = why
 
-    def run(self, job: Job) -> dict[str, Array]:
+    def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
+        inputs = {name: np.require(array, None, ["C", "A"]) for name, array in job.inputs.items()}
+        outputs = job.allocate(np.empty, into)
         with np.errstate(all="ignore"):
-            return job.run(
-                "cpu", lambda array: np.require(array, requirements=["C", "A"]), np.empty
-            )
+            job.run("cpu", inputs, {name: np.asarray(array) for name, array in outputs.items()})
+        return outputs
 
-    def to_host(self, array: Array) -> Array:
-        return array
+    def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+        start = perf_counter()
+        self.run(job, outputs)
+        return {"upload": 0, "compute": perf_counter() - start, "download": 0}
+
+    def host_memory(self, size: int) -> Array:
+        return np.empty(size, np.uint8)
 
 
 def open_device(name: str) -> Device:

@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from gradserve_core.dtypes import DType, Shape
-from gradserve_core.gradients import Gradients, Picker
-from gradserve_core.operands import as_arrays
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_core.gradients import Gradients, Task
+from gradserve_core.operands import as_arrays, check_destination, check_writable
 from gradserve_core.options import pack_options
 from gradserve_kernels.devices import device_of, is_cupy
 from gradserve_kernels.job import Array, Job
@@ -22,13 +23,27 @@ class InProcess(Gradients[Array, tuple[Array, Array]]):
     def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
         return as_arrays(operands, _as_array)
 
-    def _compute(
-        self, op: str, tensors: Mapping[str, Any], options: Mapping[str, object], pick: Picker
-    ) -> Any:
+    def _compute(self, task: Task) -> Any:
+        tensors = task.tensors
         outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
-        job = _checked(op, pack_options(options), *outlines)
-        inputs = {name: tensors[name] for name in job.inputs}
-        return pick(device_of(tensors).run(job._replace(inputs=inputs)))
+        job = _checked(task.op, pack_options(task.options), *outlines)
+        job = job._replace(inputs={name: tensors[name] for name in job.inputs})
+        if task.into:
+            _check_destinations(job, task.into)
+        return task.pick(device_of({**tensors, **task.into}).run(job, task.into))
+
+
+def _check_destinations(job: Job, into: Mapping[str, Any]) -> None:
+    arrays = [*job.inputs.values(), *into.values()]
+    kind = next((type(array) for array in arrays if is_cupy(array)), np.ndarray)
+    for place, (name, array) in enumerate(into.items(), len(job.inputs)):
+        check_writable(array, kind)
+        if name in job.outputs:
+            check_destination(name, array, job.outputs[name], job.dtype)
+        if any(isinstance(a, kind) and np.may_share_memory(a, array) for a in arrays[:place]):
+            raise InvalidArgumentError(
+                "into overlaps another argument; give it its own array", "into"
+            )
 
 
 class _Outline(NamedTuple):

@@ -40,16 +40,20 @@ class Job(NamedTuple):
     def output_size(self) -> int:
         return sum(map(math.prod, self.outputs.values()))
 
-    def run(
-        self, backend: str, place: Callable[[Array], Array], empty: Callable[[Shape, DType], Array]
+    def allocate(
+        self, empty: Callable[[Shape, DType], Array], into: Mapping[str, Array]
     ) -> dict[str, Array]:
+        """The outputs: those in `into`, and new ones for the rest."""
         if self.output_size >= 2**59:
             raise TooLargeError(f"no array can hold {self.output_size:,} elements")
-        outputs = {name: empty(shape, self.dtype) for name, shape in self.outputs.items()}
+        return {
+            name: into[name] if name in into else empty(shape, self.dtype)
+            for name, shape in self.outputs.items()
+        }
+
+    def run(self, backend: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         if self.output_size:
-            inputs = {name: place(array) for name, array in self.inputs.items()}
             _implementation(self.family, backend)(self.spec, **inputs, **outputs)
-        return outputs
 
 
 @cache

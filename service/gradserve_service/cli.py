@@ -35,11 +35,13 @@ def main() -> None:
 @main.command()
 @setting("--host", "The address to listen on.", "127.0.0.1")
 @setting("--port", "The port to listen on; 0 takes a free one.", 8000, click.IntRange(0, 65535))
+@setting("--uds", "Listen on this Unix socket instead.", None, click.Path(dir_okay=False))
 @setting("--device", "auto, cpu, cuda or cuda:N. Only auto falls back to the CPU.", "auto")
 @setting("--max-request-bytes", "The largest request body.", Limits.max_request_bytes, BYTES)
 @setting("--max-reply-bytes", "The most tensor bytes in a reply.", Limits.max_reply_bytes, BYTES)
 @setting("--max-json-bytes", "The most JSON, or number lists.", Limits.max_json_bytes, BYTES)
-def serve(host: str, port: int, device: str, **limits: int) -> None:
+@setting("--max-pool-bytes", "The most host memory kept for reuse.", Limits.max_pool_bytes, BYTES)
+def serve(host: str, port: int, uds: str | None, device: str, **limits: int) -> None:
     """Start the service."""
     try:
         from gradserve_service.server import run
@@ -48,4 +50,4 @@ def serve(host: str, port: int, device: str, **limits: int) -> None:
             raise
         hint = "install gradserve with its server extra, as in: pip install '.[server]'"
         raise click.ClickException(f"{error.name} is missing; {hint}") from error
-    run(host, port, device, Limits(**limits))
+    run(host, port, uds, device, Limits(**limits))

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 from fastapi import Response
-from fastapi.responses import StreamingResponse
 from numpy.typing import NDArray
 
 from gradserve import wire
@@ -20,6 +19,7 @@ from gradserve_core.errors import (
 )
 from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.job import Job
+from gradserve_service.bodies import TensorResponse
 from gradserve_service.settings import Limits
 
 JSON = "application/json"
@@ -58,11 +58,7 @@ class Msgpack:
             raise TooLargeError(f"the reply would have {size:,} bytes; the limit is {limit:,}")
 
     def respond(self, tensors: Mapping[str, NDArray[Any]]) -> Response:
-        body = wire.Body(tensors)
-        if body.size <= wire.SLICE_BYTES:
-            return Response(b"".join(body.slices()), media_type=wire.MSGPACK)
-        headers = {"Content-Length": str(body.size)}
-        return StreamingResponse(body.async_slices(), headers=headers, media_type=wire.MSGPACK)
+        return TensorResponse(wire.Body(tensors))
 
 
 class Json:

@@ -17,17 +17,28 @@ KEEP_ALIVE_SECONDS = 75
 log = logging.getLogger("gradserve")
 
 
-def run(host: str, port: int, device_name: str, limits: Limits) -> None:
+def run(host: str, port: int, uds: str | None, device_name: str, limits: Limits) -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
     try:
         device = open_device(device_name)
     except DeviceUnavailableError as error:
         raise click.ClickException(f"cannot use that device: {error}") from error
     try:
-        device.run(cumprod(np.ones(1), np.ones(1), axis=0))
+        device.run_from_host(cumprod(np.ones(1), np.ones(1), axis=0), {"x_grad": np.empty(1)})
     except (RuntimeError, OSError) as error:
         hint = "NUMBA_CACHE_DIR and CUPY_CACHE_DIR say where compiled kernels are written"
         raise click.ClickException(f"{device.name} cannot run a kernel: {error}; {hint}") from error
     log.info("Computing on %s (%s)", device.name, device.description)
     app = create_app(device, limits)
-    uvicorn.run(app, host=host, port=port, log_config=None, timeout_keep_alive=KEEP_ALIVE_SECONDS)
+    uvicorn.run(
+        app,
+        host=host,
+        port=port,
+        uds=uds,
+        log_config=None,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        # Each of these would show in a small call's time.
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+    )

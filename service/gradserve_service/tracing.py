@@ -14,18 +14,18 @@ log = logging.getLogger("gradserve")
 
 
 class Stopwatch:
-    """Splits a request's time into named phases."""
+    """Splits a request's time into named phases, in seconds."""
 
     def __init__(self) -> None:
         self._start = self._last = perf_counter()
-        self._phases: dict[str, float] = {}
+        self.phases: dict[str, float] = {}
 
     def end(self, phase: str) -> None:
         now = perf_counter()
-        self._phases[phase], self._last = now - self._last, now
+        self.phases[phase], self._last = now - self._last, now
 
     def header(self) -> str:
-        phases = self._phases | {"total": perf_counter() - self._start}
+        phases = self.phases | {"total": perf_counter() - self._start}
         return ", ".join(f"{name};dur={seconds * 1000:.3f}" for name, seconds in phases.items())
 
 

@@ -1,0 +1,52 @@
+"""A progress bar over one call's bytes, up and then down."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Self
+
+import httpx
+
+from gradserve.calls import Call
+
+# Calls shorter than this show nothing.
+DELAY_SECONDS = 0.5
+
+
+class Progress:
+    def __init__(self, call: Call, shown: bool) -> None:
+        self._body, self._bar = call.body, None
+        if shown and call.body:
+            from tqdm.auto import tqdm
+
+            size = call.body.size
+            self._bar = tqdm(
+                desc=call.path,
+                total=size,
+                unit="B",
+                unit_scale=True,
+                delay=DELAY_SECONDS,
+                leave=False,
+            )
+
+    def upload(self) -> Iterator[memoryview]:
+        for piece in self._body.slices() if self._body else ():
+            yield piece
+            self.moved(len(piece))
+
+    async def async_upload(self) -> AsyncIterator[memoryview]:
+        for piece in self.upload():
+            yield piece
+
+    def expect(self, response: httpx.Response) -> None:
+        if self._bar is not None:
+            self._bar.total = self._bar.n + int(response.headers.get("Content-Length", 0))
+
+    def moved(self, count: int) -> None:
+        if self._bar is not None:
+            self._bar.update(count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,331 @@
+"""How bytes travel: destinations, pooled buffers, streams, sockets and proxies."""
+
+import asyncio
+import gc
+import multiprocessing
+import re
+import shutil
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+
+import httpx
+import msgpack
+import numpy as np
+import pytest
+
+import gradserve
+import gradserve_kernels as kernels
+from gradserve import AsyncClient, Client
+from gradserve.replies import read_tensors
+from gradserve_kernels.devices import open_device
+from gradserve_kernels.ops.cumprod import cumprod
+from gradserve_service.buffers import BufferPool
+from servers import gradients, pack, post, running_server, tensor
+
+MIB = 2**20
+
+
+def tagged(tag, rows=40_000):
+    """Inputs, and the gradient that only this tag has."""
+    ones = np.ones((rows, 4), "float32")
+    return ones, tag * ones, tag * ones * np.array([4, 3, 2, 1], "float32")
+
+
+def assert_own_answer(client, tag, rows=40_000):
+    x, out_grad, expected = tagged(tag, rows)
+    np.testing.assert_array_equal(client.cumprod_grad(x, out_grad, axis=1), expected)
+
+
+@pytest.fixture(params=["client", "in process"])
+def solver(request, client, place):
+    return (client, lambda array: array) if request.param == "client" else (kernels, place)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 1020, 300_000])
+def test_into_is_filled_and_returned(solver, rows):
+    on, place = solver
+    x, out_grad, expected = tagged(3, rows)
+    into = place(np.full_like(x, np.nan))
+    assert on.cumprod_grad(place(x), place(out_grad), axis=1, into=into) is into
+    assert into.tolist()[::999] == expected.tolist()[::999]
+
+
+def test_into_for_a_pair(solver):
+    on, place = solver
+    total = place(np.zeros(()))
+    x_grad, value_grad = on.set_value_grad([1, 2, 4], np.s_[1:], value_shape=(), into=(None, total))
+    assert (x_grad.tolist(), value_grad is total, total.tolist()) == ([1, 0, 0], True, 6)
+    with pytest.raises(gradserve.InvalidArgumentError, match="pair"):
+        on.set_value_grad([1, 2], np.s_[1:], into=place(np.zeros(2)))
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (
+            lambda place: place(np.zeros((2, 3))),
+            r"float64 \[2, 3\], but x_grad is float64 \[3, 2\]",
+        ),
+        (lambda place: place(np.zeros((3, 2), "float32")), "float32"),
+        (lambda place: place(np.zeros((2, 3))).T, "contiguous"),
+        (lambda place: np.frombuffer(bytes(48)).reshape(3, 2), "writable"),
+        (lambda place: [0], "not list"),
+    ],
+)
+def test_a_wrong_into_is_named_and_left_alone(solver, make, says):
+    on, place = solver
+    into = make(place)
+    with pytest.raises(gradserve.InvalidArgumentError, match=says) as caught:
+        on.sum_grad(1, x_shape=(3, 2), into=into)
+    assert caught.value.field == "into"
+    assert into == [0] if isinstance(into, list) else not into.any()
+    assert on.sum_grad(5, x_shape=(2,)).tolist() == [5, 5]
+
+
+def test_into_may_be_an_input_only_over_the_wire(client, place):
+    x, out_grad, expected = tagged(2)
+    placed = place(out_grad)
+    with pytest.raises(gradserve.InvalidArgumentError, match="overlaps"):
+        kernels.cumprod_grad(place(x), placed, axis=1, into=placed)
+    np.testing.assert_array_equal(client.cumprod_grad(x, out_grad, axis=1, into=out_grad), expected)
+
+
+def test_the_reply_reader_agrees_with_msgpack():
+    arrays = {
+        "a" * 40: np.arange(70_000.0).reshape(-1, 1),
+        "b": np.zeros((0, 2**33) + (1,) * 14, "i4"),
+    }
+    body, reader = memoryview(pack(arrays)), read_tensors({})
+    try:
+        while True:
+            space = next(reader)
+            space[:], body = body[: len(space)], body[len(space) :]
+    except StopIteration as end:
+        got = end.value
+    assert not body
+    assert {n: (a.shape, a.tobytes()) for n, a in got.items()} == {
+        n: (a.shape, a.tobytes()) for n, a in arrays.items()
+    }
+
+
+def test_a_buffer_is_reused_only_once_no_view_of_it_is_left():
+    pool = BufferPool(lambda size: np.empty(size, "u1"), 8 * MIB)
+    array = pool.array((MIB // 4,), np.dtype("f4"))
+    address, view = array.ctypes.data, array[5:].view("u1").data[7:]
+    del array
+    gc.collect()
+    assert pool.take_at_once(MIB) is None
+    del view
+    assert pool.take(MIB - 100).ctypes.data == address
+
+
+def test_the_pool_never_holds_more_than_its_capacity():
+    blocks = []
+
+    def allocate(size):
+        blocks.append(weakref.ref(block := np.empty(size, "u1")))
+        assert sum(len(each()) for each in blocks if each() is not None) <= 8 * MIB
+        return block
+
+    pool, held, rng = BufferPool(allocate, 8 * MIB), {}, np.random.default_rng(0)
+    for tag in range(250):
+        size = int(rng.integers(1, 9 * MIB) >> rng.integers(4))
+        held[tag] = pool.take(size)
+        assert len(held[tag]) == size
+        held[tag][::4096] = tag
+        if len(held) > 3:
+            gone = rng.choice(list(held))
+            assert (held.pop(gone)[::4096] == gone).all()
+    assert len(blocks) > 50
+
+
+def test_no_reply_shows_an_earlier_requests_bytes(http):
+    size, secret = 100_000, np.frombuffer(b"\x5a" * 4, "float32")[0]
+    secrets, ones = np.full(size, secret), np.ones(size, "float32")
+    nothing = {"axes": [0], "starts": [0], "ends": [0]}
+    for op, request in [
+        ("topk", {"indices": [], "out_grad": ones[:0], "x_shape": [size]}),
+        ("topk", {"indices": [5], "out_grad": ones[:1], "x_shape": [size - 7]}),
+        ("p_norm", {"x": ones, "out_grad": 1, "porder": 0}),
+        ("set_value", nothing | {"out_grad": ones[None], "value_shape": [size]}),
+    ]:
+        for _ in range(3):
+            post(http, "cumprod", {"x": secrets[None], "out_grad": secrets[None], "axis": 0})
+        response = post(http, op, request)
+        assert gradients(response)
+        assert secret.tobytes() not in response.content
+
+
+def test_a_slow_reader_keeps_its_reply_while_others_are_served(server, client):
+    x, out_grad, expected = tagged(7, MIB)
+    with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as slow:
+        body = pack({"x": x, "out_grad": out_grad, "axis": 1})
+        slow.request("POST", "/grad/cumprod", body, {"Content-Type": "application/msgpack"})
+        reply = slow.getresponse()
+        for tag in range(3):
+            assert_own_answer(client, tag, MIB)
+        assert msgpack.unpackb(reply.read())["x_grad"]["data"] == expected.tobytes()
+
+
+def test_concurrent_requests_each_get_their_own_answer(client):
+    with ThreadPoolExecutor(8) as pool:
+        list(
+            pool.map(lambda tag: assert_own_answer(client, tag, 30_000 * (tag % 3) + 5), range(200))
+        )
+
+
+def forked_calls(client, first):
+    for tag in range(first, first + 20):
+        assert_own_answer(client, tag, 100)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_children_do_not_share_a_warm_connection(client):
+    assert_own_answer(client, 1)
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=forked_calls, args=(client, 100 * n)) for n in range(3)]
+    for child in children:
+        child.start()
+    forked_calls(client, 900)
+    for child in children:
+        child.join(60)
+    assert [child.exitcode for child in children] == [0] * 3
+
+
+def test_a_large_chunked_body_with_unaligned_data_and_keys_reversed(http):
+    x, out_grad, expected = tagged(5, 200_000)
+    backwards = dict(reversed(tensor(x.shape, x.tobytes()).items()))
+    body = pack({"x": backwards, "axis": 1, "out_grad": out_grad})
+    assert body.index(x[:9].tobytes()) % 4
+    chunks = (body[start : start + 70_001] for start in range(0, len(body), 70_001))
+    np.testing.assert_array_equal(gradients(post(http, "cumprod", chunks))["x_grad"], expected)
+
+
+def test_server_timing_names_each_phase(http, device):
+    x, out_grad, _ = tagged(1)
+    header = post(http, "cumprod", {"x": x, "out_grad": out_grad, "axis": 1}).headers[
+        "Server-Timing"
+    ]
+    phases = {name: float(value) for name, value in re.findall(r"(\w+);dur=([\d.]+)", header)}
+    assert list(phases) == ["receive", "queue", "upload", "compute", "download", "total"]
+    assert (phases["upload"] > 0, phases["download"] > 0) == (device == "cuda",) * 2
+
+
+def test_progress_counts_both_directions(server, monkeypatch, capsys):
+    monkeypatch.setattr("gradserve.progress.DELAY_SECONDS", 0)
+    closed = []
+    monkeypatch.setattr("tqdm.auto.tqdm.close", lambda bar: closed.append((bar.n, bar.total)))
+    with Client(server.url, progress=True) as client:
+        assert_own_answer(client, 1, MIB // 16)
+    assert "grad/cumprod" in capsys.readouterr().err
+    assert 3 * MIB < closed[0][0] == closed[0][1] < 3 * MIB + 500
+
+
+def assert_both_clients_work(url):
+    async def with_asyncio():
+        x, out_grad, expected = tagged(9, 300_000)
+        async with AsyncClient(url) as client:
+            assert await client.cumprod_grad(x, out_grad, axis=1, into=x) is x
+        np.testing.assert_array_equal(x, expected)
+
+    with Client(url) as client:
+        for rows in (1, 300_000, 2):
+            assert_own_answer(client, 4, rows)
+        with pytest.raises(gradserve.InvalidArgumentError):
+            client.sum_grad(1, x_shape=[-1])
+        assert "sum" in client.info()["ops"]
+    asyncio.run(with_asyncio())
+
+
+def test_a_unix_socket(tmp_path):
+    with running_server("--device=cpu", f"--uds={tmp_path}/s") as server:
+        assert_both_clients_work(server.url)
+
+
+def test_a_client_outlives_its_servers_restart(tmp_path):
+    with Client(f"unix://{tmp_path}/s") as client:
+        for tag in (1, 2):
+            with running_server("--device=cpu", f"--uds={tmp_path}/s"):
+                assert_own_answer(client, tag, 3)
+
+
+@contextmanager
+def nginx(folder, upstream, buffering):
+    if not shutil.which("nginx"):
+        pytest.skip("nginx is not installed")
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make_key = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "key.pem"]
+    subprocess.run([*make_key, "-out", "cert.pem", *subject], cwd=folder, check=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    (folder / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{
+          access_log off; client_max_body_size 20m; {" ".join(f"{k}_temp_path {k};" for k in kinds)}
+          server {{
+            listen 127.0.0.1:{address[1]} ssl;
+            ssl_certificate cert.pem; ssl_certificate_key key.pem;
+            location /behind/ {{
+              proxy_pass {upstream}/; proxy_http_version 1.1;
+              proxy_buffering {buffering}; proxy_request_buffering {buffering};
+            }}
+          }}
+        }}""")
+    with subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as proxy:
+        try:
+            for _ in range(500):
+                with socket.socket() as probe:
+                    if probe.connect_ex(address) == 0:
+                        break
+                time.sleep(0.01)
+            yield f"https://127.0.0.1:{address[1]}/behind"
+        finally:
+            proxy.kill()
+
+
+@pytest.mark.parametrize("buffering", ["on", "off"])
+def test_tls_through_a_reverse_proxy(tmp_path, monkeypatch, buffering):
+    with running_server("--device=cpu") as server, nginx(tmp_path, server.url, buffering) as url:
+        with Client(url) as client, pytest.raises(gradserve.TransportError, match="CERTIFICATE"):
+            client.info()
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+        assert_both_clients_work(url)
+        with Client(url) as client, pytest.raises(gradserve.TransportError, match="status 413"):
+            assert_own_answer(client, 1, MIB)
+        assert httpx.get(f"{url}/health/ready").status_code == 200
+
+
+@pytest.mark.cuda
+def test_one_request_passes_another_that_is_stuck_on_its_stream(cupy):
+    gpu, release, held = open_device("cuda"), threading.Event(), []
+    x, out_grad, expected = tagged(6)
+    pool = cupy.cuda.MemoryPool()
+
+    def request(stuck=False):
+        with cupy.cuda.using_allocator(pool.malloc):
+            if stuck:
+                gpu.thread_stream().launch_host_func(lambda _: held.append(release.wait(10)), None)
+            gpu.run_from_host(cumprod(*pinned[:2], axis=1), {"x_grad": pinned[2 + stuck]})
+
+    pinned = gpu.host_memory(4 * x.nbytes).view(x.dtype).reshape(4, *x.shape)
+    pinned[:2] = x, out_grad
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for thread in (first, second):
+            thread.submit(request).result()
+        pinned[2:] = 0
+        waiting = first.submit(request, stuck=True)
+        time.sleep(0.1)
+        second.submit(request).result()
+        assert (pinned[2] == expected).all()
+        assert not pinned[3].any()
+        release.set()
+        waiting.result()
+    assert held == [True]
+    assert (pinned[3] == expected).all()
