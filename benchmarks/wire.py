@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
@@ -29,8 +29,8 @@ class Trip(NamedTuple):
     """Memory is the peak's growth over idle, as a multiple of request plus reply."""
 
     milliseconds: float
-    client_memory: float
-    server_memory: float
+    client_memory: float = 0
+    server_memory: float = 0
 
 
 @contextmanager
@@ -101,16 +101,23 @@ def durations(call, seconds, fewest):
     return times
 
 
-def round_trip(way, url, server_pid, size):
+def round_trip(way, url, server_pid, server_idle, size):
     """Runs in a new process, whose peak memory is therefore this size's."""
     checked_caller(way, url, KIB)
-    idle = {pid: memory(pid, "VmRSS") for pid in ("self", server_pid)}
+    idle = {"self": memory("self", "VmRSS"), server_pid: server_idle}
     times = durations(
         checked_caller(way, url, size),
         0.7,
         3 if size > 64 * MIB or way in (OBVIOUS, TESSERACT) else 9,
     )
     return Trip(np.median(times), *((memory(pid, "VmHWM") - idle[pid]) / 3 / size for pid in idle))
+
+
+def taking_turns(urls, size):
+    """Each way's median. Short trips take turns, so that a machine's drift meets all alike."""
+    calls = {way: checked_caller(way, url, size) for way, url in urls.items()}
+    turns = [[np.median(durations(call, 0.05, 5)) for call in calls.values()] for _ in range(11)]
+    return {way: Trip(median) for way, median in zip(calls, np.median(turns, 0), strict=True)}
 
 
 def load(url, threads, start):
@@ -190,17 +197,23 @@ def main():
     parser.add_argument("--tesseract", action="store_true", help="needs tesseract-core[runtime]")
     options, spawn = parser.parse_args(), get_context("spawn")
 
-    trips = {}
-    for way in tqdm([RAW, OURS, INTO, UNIX, ASYNC, OBVIOUS] + [TESSERACT] * options.tesseract):
-        sizes = list(SIZES)[: 4 if way in (RAW, OURS, INTO) else 3]
-        with (
-            server(way, options.device) as (url, pid),
-            ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-        ):
-            trips[way] = {
-                n: pool.submit(round_trip, way, url, pid, SIZES[n]).result() for n in sizes
-            }
-    with server(OURS, options.device) as (url, _), ProcessPoolExecutor(8, spawn) as pool:
+    ways = [RAW, OURS, INTO, UNIX, ASYNC, OBVIOUS] + [TESSERACT] * options.tesseract
+    trips = {way: {} for way in ways}
+    with ExitStack() as stack:
+        servers = {way: stack.enter_context(server(way, options.device)) for way in ways}
+        urls = {way: url for way, (url, _) in servers.items()}
+        fresh = stack.enter_context(ProcessPoolExecutor(1, spawn, max_tasks_per_child=1))
+        for name, size in tqdm(SIZES.items()):
+            if size <= MIB:
+                found = fresh.submit(taking_turns, urls, size).result()
+                if size == KIB:
+                    servers = {w: (*servers[w], memory(servers[w][1], "VmRSS")) for w in ways}
+            else:
+                chosen = ways if size <= 64 * MIB else [RAW, OURS]
+                found = {w: fresh.submit(round_trip, w, *servers[w], size).result() for w in chosen}
+            for way, trip in found.items():
+                trips[way][name] = trip
+        url, pool = urls[OURS], stack.enter_context(ProcessPoolExecutor(8, spawn))
         list(pool.map(time.sleep, [0.5] * 8))
         loads = [throughput(url, pool, clients) for clients in (1, 8, 64)]
         report(trips, loads, Client(url).info(), options)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import io
 import multiprocessing
 import re
 import shutil
@@ -23,10 +24,11 @@ import gradserve
 import gradserve_kernels as kernels
 from gradserve import AsyncClient, Client
 from gradserve.replies import read_tensors
+from gradserve.responses import RawResponse
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.ops.cumprod import cumprod
 from gradserve_service.buffers import BufferPool
-from servers import gradients, pack, post, running_server, tensor
+from servers import COMMAND, gradients, pack, post, running_server, tensor
 
 MIB = 2**20
 
@@ -60,9 +62,12 @@ def test_into_for_a_pair(solver):
     on, place = solver
     total = place(np.zeros(()))
     x_grad, value_grad = on.set_value_grad([1, 2, 4], np.s_[1:], value_shape=(), into=(None, total))
+    x_grad = place(np.array(x_grad.tolist()))
     assert (x_grad.tolist(), value_grad is total, total.tolist()) == ([1, 0, 0], True, 6)
     with pytest.raises(gradserve.InvalidArgumentError, match="pair"):
         on.set_value_grad([1, 2], np.s_[1:], into=place(np.zeros(2)))
+    with pytest.raises(gradserve.InvalidArgumentError, match="overlap"):
+        on.set_value_grad([1, 2], np.s_[1:], value_shape=[1], into=(x_grad[:2], x_grad[:1]))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +117,48 @@ def test_the_reply_reader_agrees_with_msgpack():
     assert {n: (a.shape, a.tobytes()) for n, a in got.items()} == {
         n: (a.shape, a.tobytes()) for n, a in arrays.items()
     }
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
+
+
+def read_response(raw):
+    stream, space, body = io.BufferedReader(io.BytesIO(raw)), memoryview(bytearray(3)), b""
+    response = RawResponse(stream)
+    while count := response.readinto(space):
+        body += space[:count]
+    return response.status, body, response.leaves_connection_usable, stream.read()
+
+
+@pytest.mark.parametrize(
+    ("raw", "usable"),
+    [
+        (OK + b"content-LENGTH:  5 \r\n\r\nhello", True),
+        (b"HTTP/1.1 103 Hints\r\nLink: x\r\n\r\n" + OK + b"Content-Length: 5\r\n\r\nhello", True),
+        (CHUNKED + b"4;note\r\nhell\r\n1\r\no\r\n0\r\nTrailer: x\r\n\r\n", True),
+        (OK + b"Content-Length: 5\r\nConnection: Close\r\n\r\nhello", False),
+        (b"HTTP/1.0 200\r\n\r\nhello", False),
+    ],
+)
+def test_each_way_that_http_ends_a_body(raw, usable):
+    assert read_response(raw) == (200, b"hello", usable, b"")
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b"",
+        b"SSH-2.0\r\n",
+        OK + b"Content-Length: 9\r\n\r\nhello",
+        OK + b"Content-Length: -1\r\n\r\n",
+        OK + b"A: b\r\n" * 200,
+        CHUNKED + b"5\r\nhello\r\n",
+    ],
+)
+def test_broken_http_is_an_error(raw):
+    with pytest.raises(httpx.RemoteProtocolError):
+        read_response(raw)
 
 
 def test_a_buffer_is_reused_only_once_no_view_of_it_is_left():
@@ -245,6 +292,8 @@ def assert_both_clients_work(url):
 
 def test_a_unix_socket(tmp_path):
     with running_server("--device=cpu", f"--uds={tmp_path}/s") as server:
+        command = [*COMMAND, "serve", f"--uds={tmp_path}/s"]
+        assert b"another server" in subprocess.run(command, capture_output=True, timeout=60).stderr
         assert_both_clients_work(server.url)
 
 

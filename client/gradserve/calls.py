@@ -51,8 +51,9 @@ class Reply:
         self._has_tensors = (
             response.is_success and response.headers.get("Content-Type") == wire.MSGPACK
         )
-        is_small = int(response.headers.get("Content-Length", SMALL_BYTES)) < SMALL_BYTES
-        if self._has_tensors and (call.into or not is_small):
+        length = response.headers.get("Content-Length", "")
+        self.length = int(length) if length.isdecimal() else 0
+        if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
             self._reader = read_tensors(call.into)
             self.space = next(self._reader)
 

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from functools import cache
-from http.client import HTTPException
 from http.cookiejar import CookieJar
 from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from gradserve.calls import Call, Reply
 from gradserve.progress import Progress
 from gradserve.transport import SocketTransport
-from gradserve.wire import SLICE_BYTES, Body
+from gradserve.wire import Body
 from gradserve_core.errors import InvalidArgumentError, TransportError, quote
 from gradserve_core.gradients import Gradient, Gradients, Pair, Task
 from gradserve_core.operands import check_writable
@@ -72,6 +71,8 @@ class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
     def _compute(self, task: Task) -> Any:
         for array in task.into.values():
             check_writable(array, np.ndarray)
+        if len(task.into) == 2 and np.may_share_memory(*task.into.values()):
+            raise InvalidArgumentError("into's two arrays overlap; give each its own", "into")
         body = Body(task.tensors, **task.options)
         return self._perform(Call("POST", f"grad/{task.op}", body, task.into, task.pick))
 
@@ -89,7 +90,7 @@ class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
         try:
             with Progress(call, self._progress) as progress:
                 yield progress
-        except (httpx.HTTPError, HTTPException, OSError) as error:
+        except (httpx.HTTPError, OSError) as error:
             cause = f"{type(error).__name__}: {error}"
             raise TransportError(f"no answer from {self._place}: {cause}") from error
 
@@ -105,8 +106,8 @@ class Client(_Remote[Array, Arrays, dict[str, Any]]):
             request = self._request(call, progress.upload())
             with closing(self._http.send(request, stream=True)) as got:
                 reply, readinto = Reply(call, got), got.extensions["readinto"]
-                progress.expect(got)
-                while count := readinto(reply.space[: 8 * SLICE_BYTES]):
+                progress.expect(reply.length)
+                while count := readinto(reply.space):
                     reply.filled(count)
                     progress.moved(count)
         return reply.result()
@@ -133,7 +134,7 @@ class AsyncClient(_Remote[Later[Array], Later[Arrays], Later[dict[str, Any]]]):
             request = self._request(call, progress.async_upload())
             async with aclosing(await self._http.send(request, stream=True)) as got:
                 reply = Reply(call, got)
-                progress.expect(got)
+                progress.expect(reply.length)
                 async for chunk in got.aiter_raw():
                     reply.add(chunk)
                     progress.moved(len(chunk))

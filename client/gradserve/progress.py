@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
-import httpx
-
 from gradserve.calls import Call
 
 # Calls shorter than this show nothing.
@@ -36,9 +34,9 @@ class Progress:
         for piece in self.upload():
             yield piece
 
-    def expect(self, response: httpx.Response) -> None:
+    def expect(self, count: int) -> None:
         if self._bar is not None:
-            self._bar.total = self._bar.n + int(response.headers.get("Content-Length", 0))
+            self._bar.total = self._bar.n + count
 
     def moved(self, count: int) -> None:
         if self._bar is not None:

@@ -8,11 +8,11 @@ import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from http.client import HTTPResponse
 from ssl import SSLContext, SSLEOFError, SSLWantReadError
 
 import httpx
 
+from gradserve.responses import RawResponse
 from gradserve.wire import SLICE_BYTES
 
 MOST_IDLE_CONNECTIONS = 64
@@ -36,14 +36,13 @@ class SocketTransport(httpx.BaseTransport):
             # A server or proxy may refuse and hang up before the body's end. Its answer says why.
             with suppress(BrokenPipeError, ConnectionResetError, SSLEOFError):
                 _send(connection, request)
-            reply = HTTPResponse(connection, method=request.method)
-            reply.begin()
+            reply = RawResponse(connection.makefile("rb"))
         except BaseException:
-            connection.close()
+            _hang_up(connection)
             raise
         return httpx.Response(
             reply.status,
-            headers=reply.getheaders(),
+            headers=reply.headers,
             stream=_ReplyStream(reply, connection, idle),
             extensions={"readinto": reply.readinto},
         )
@@ -55,6 +54,7 @@ class SocketTransport(httpx.BaseTransport):
     def _connect(self, url: httpx.URL, timeout: float | None) -> socket.socket:
         if self._socket_path is not None:
             with socket.socket(socket.AF_UNIX) as local:
+                local.settimeout(timeout)
                 local.connect(self._socket_path)
                 return local.dup()
         host, secure = url.raw_host.decode(), url.scheme == "https"
@@ -82,6 +82,12 @@ def _still_open(idle: list[socket.socket]) -> socket.socket | None:
     return None
 
 
+def _hang_up(connection: socket.socket) -> None:
+    # close() alone waits for the reader, which a traceback may keep alive.
+    with connection, suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 def _send(connection: socket.socket, request: httpx.Request) -> None:
     start = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
     head = b"\r\n".join([start, *map(b": ".join, request.headers.raw), b"", b""])
@@ -97,19 +103,17 @@ def _send(connection: socket.socket, request: httpx.Request) -> None:
 
 class _ReplyStream(httpx.SyncByteStream):
     def __init__(
-        self, reply: HTTPResponse, connection: socket.socket, idle: list[socket.socket]
+        self, reply: RawResponse, connection: socket.socket, idle: list[socket.socket]
     ) -> None:
         self._reply, self._connection, self._idle = reply, connection, idle
 
     def __iter__(self) -> Iterator[bytes]:
-        while piece := self._reply.read(SLICE_BYTES):
-            yield piece
+        space = memoryview(bytearray(SLICE_BYTES))
+        while count := self._reply.readinto(space):
+            yield bytes(space[:count])
 
     def close(self) -> None:
-        # http.client closes a reply when it has been read to its end, or has been cut short.
-        whole = self._reply.isclosed() and not self._reply.length and not self._reply.will_close
-        if whole and len(self._idle) < MOST_IDLE_CONNECTIONS:
+        if self._reply.leaves_connection_usable and len(self._idle) < MOST_IDLE_CONNECTIONS:
             self._idle.append(self._connection)
         else:
-            self._reply.close()
-            self._connection.close()
+            _hang_up(self._connection)

@@ -1,6 +1,8 @@
 """Runs the app in this process, on uvicorn."""
 
 import logging
+import socket
+from pathlib import Path
 
 import click
 import numpy as np
@@ -19,6 +21,8 @@ log = logging.getLogger("gradserve")
 
 def run(host: str, port: int, uds: str | None, device_name: str, limits: Limits) -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
+    if uds is not None:
+        _check_socket_path(uds)
     try:
         device = open_device(device_name)
     except DeviceUnavailableError as error:
@@ -42,3 +46,12 @@ def run(host: str, port: int, uds: str | None, device_name: str, limits: Limits)
         server_header=False,
         proxy_headers=False,
     )
+
+
+def _check_socket_path(path: str) -> None:
+    if not Path(path).parent.is_dir():
+        raise click.ClickException(f"cannot listen on {path}: its folder does not exist")
+    # asyncio would take the path over, and leave the server that has it running but unreachable.
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise click.ClickException(f"cannot listen on {path}: another server does")

@@ -1,0 +1,69 @@
+"""Reads one HTTP/1.1 response. http.client's header parser alone takes a tenth of a small call."""
+
+from io import BufferedReader
+
+import httpx
+
+LONGEST_LINE = 64 * 1024
+MOST_HEADERS = 100
+
+
+class RawResponse:
+    """Reads the head at once, and the body through `readinto`."""
+
+    def __init__(self, stream: BufferedReader) -> None:
+        self._stream = stream
+        self.status = 100
+        while self.status < 200:
+            version, status, *_ = [*self._line().split(), b"", b""]
+            self.status, self.headers = _number(status), self._headers()
+        found = {name.lower(): value.lower() for name, value in self.headers}
+        self._chunked, length = b"transfer-encoding" in found, found.get(b"content-length")
+        # Of the body, or of the chunk in hand. None if only the connection's end will tell.
+        self._left = 0 if self._chunked else None if length is None else _number(length)
+        self._keeps_alive = version == b"HTTP/1.1" and found.get(b"connection") != b"close"
+
+    @property
+    def leaves_connection_usable(self) -> bool:
+        return self._keeps_alive and self._left == 0 and not self._chunked
+
+    def readinto(self, view: memoryview) -> int:
+        """Whatever has arrived, up to the view's length. 0 at the body's end."""
+        if self._chunked and not self._left:
+            # All but the first chunk follow the line end that closes the one before.
+            self._left = _number((self._line() or self._line()).partition(b";")[0], 16)
+            if not self._left:
+                self._chunked = False
+                self._headers()
+        if self._left == 0:
+            return 0
+        count = self._stream.readinto1(view[: self._left])
+        if self._left is not None:
+            if not count:
+                raise httpx.RemoteProtocolError("the answer was cut short")
+            self._left -= count
+        return count
+
+    def _headers(self) -> list[tuple[bytes, bytes]]:
+        headers = []
+        while line := self._line():
+            name, _, value = line.partition(b":")
+            headers.append((name, value.strip()))
+            if len(headers) > MOST_HEADERS:
+                raise httpx.RemoteProtocolError("the answer has too many headers")
+        return headers
+
+    def _line(self) -> bytes:
+        line = self._stream.readline(LONGEST_LINE)
+        if not line.endswith(b"\n"):
+            raise httpx.RemoteProtocolError("the connection closed, or the answer is not HTTP")
+        return line.rstrip()
+
+
+def _number(text: bytes, base: int = 10) -> int:
+    try:
+        if (number := int(text, base)) >= 0:
+            return number
+    except ValueError:
+        pass
+    raise httpx.RemoteProtocolError(f"the answer is not HTTP: {text[:40]!r} should be a number")
