@@ -10,8 +10,10 @@ import torch
 
 from gradserve_core.dtypes import BFLOAT16
 
+BATCH_SECONDS = 0.03
 
-def milliseconds(call, wait, batch_seconds=0.03):
+
+def milliseconds(call, wait):
     """The median over batches of the time of one call. `wait(result)` ends a batch."""
 
     def batch(calls):
@@ -22,7 +24,7 @@ def milliseconds(call, wait, batch_seconds=0.03):
         return (time.perf_counter() - start) / calls
 
     batch(1)
-    calls = max(1, round(batch_seconds / batch(1)))
+    calls = max(1, round(BATCH_SECONDS / batch(1)))
     return 1000 * statistics.median(batch(calls) for _ in range(5))
 
 

@@ -174,7 +174,10 @@ def report(trips, loads, info, options):
         "## Peak memory",
         "Growth over idle as a multiple of request plus reply: the client's, then the server's. "
         "The client's includes its own inputs. The target is at most 1.25.",
-        table(["", *large], rows(lambda trip: f"{trip[1]:.2f}, {trip[2]:.2f}", large)),
+        table(
+            ["", *large],
+            rows(lambda trip: f"{trip.client_memory:.2f}, {trip.server_memory:.2f}", large),
+        ),
         "## Throughput with 1 MiB tensors",
         table(["clients", "requests/s", "GB/s", "p50, ms", "p99, ms"], loads),
     )

@@ -54,7 +54,7 @@ class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
         self._place = url if socket_path else base.copy_with(userinfo=b"")
         self._progress = progress
         self._headers, self._timeouts = _headers(api_key), _timeout(timeout).as_dict()
-        # Parsing a URL takes httpx as long as the server needs for a small gradient.
+        # Parsing a URL anew would show in a small call's time.
         self._url = cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         self._open(socket_path)
 

@@ -16,8 +16,6 @@ from gradserve.responses import RawResponse
 from gradserve.wire import SLICE_BYTES
 
 MOST_IDLE_CONNECTIONS = 64
-# Up to this much of the body goes out with the head, so a small request is one packet.
-WITH_HEAD_BYTES = 64 * 1024
 
 
 class SocketTransport(httpx.BaseTransport):
@@ -93,10 +91,8 @@ def _send(connection: socket.socket, request: httpx.Request) -> None:
     head = b"\r\n".join([start, *map(b": ".join, request.headers.raw), b"", b""])
     assert isinstance(request.stream, httpx.SyncByteStream)
     pieces = iter(request.stream)
-    first = next(pieces, b"")
-    connection.sendall(head + first[:WITH_HEAD_BYTES])
-    if len(first) > WITH_HEAD_BYTES:
-        connection.sendall(first[WITH_HEAD_BYTES:])
+    # The first piece holds the options and any small tensors, so a small request is one packet.
+    connection.sendall(head + next(pieces, b""))
     for piece in pieces:
         connection.sendall(piece)
 

@@ -1,6 +1,5 @@
-"""The msgpack form of tensors, written and read without copying their bytes. Not public."""
+"""The msgpack form of tensors, written without copying their bytes. Not public."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,8 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
-from gradserve_core.errors import InvalidArgumentError, TooLargeError
+from gradserve_core.dtypes import NAMES
+from gradserve_core.errors import TooLargeError
 from gradserve_core.options import pack_option
 
 MSGPACK = "application/msgpack"
@@ -60,18 +59,3 @@ class Body:
             self._parts[-1] += data
         else:
             self._parts.append(bytearray(data))
-
-
-def dtype_named(field: str, name: str) -> DType:
-    if name not in SPELLINGS:
-        raise unsupported_dtype(field, name)
-    return SPELLINGS[name]
-
-
-def view_tensor(field: str, dtype: DType, shape: list[int], data: memoryview) -> NDArray[Any]:
-    """An array over `data`, which need not be aligned."""
-    needed = math.prod(check_shape(field, shape)) * dtype.itemsize
-    if needed != len(data):
-        detail = f"{field} has {len(data):,} bytes, but {NAMES[dtype]} {shape} takes {needed:,}"
-        raise InvalidArgumentError(detail, field)
-    return np.frombuffer(data, dtype).reshape(shape)

@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from gradserve.wire import dtype_named, view_tensor
-from gradserve_core.dtypes import check_shape
+from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, MalformedBodyError, TooLargeError, quote
 from gradserve_core.operands import as_arrays, from_numbers
 from gradserve_kernels.job import Op
@@ -91,12 +91,14 @@ class _FieldReader:
 
     def tensor(self, field: str, raw: Raw) -> NDArray[Any]:
         parts: _TensorMap = self._decode(field, raw, _TensorMap, "")
-        dtype = dtype_named(field, self.plain(field, parts.dtype, str, "'s dtype"))
+        dtype = _dtype_named(field, self.plain(field, parts.dtype, str, "'s dtype"))
         shape = self.plain(field, parts.shape, list[int], "'s shape") if len(parts.shape) else None
         if self._encoding.is_bytes(parts.data):
             if shape is None:
                 raise InvalidArgumentError(f"{field} has no shape; {TENSOR_LAYOUT}", field)
-            return view_tensor(field, dtype, shape, self._decode(field, parts.data, memoryview, ""))
+            return _view_tensor(
+                field, dtype, shape, self._decode(field, parts.data, memoryview, "")
+            )
         array = from_numbers(field, self.plain(field, parts.data), dtype)
         if shape is None or (wanted := check_shape(field, shape)) == array.shape:
             return array
@@ -112,3 +114,18 @@ class _FieldReader:
             detail = f"{field}{part} cannot be read: {str(error)[:120]}"
             hint = "" if kind is Any else f"; {TENSOR_LAYOUT}"
             raise InvalidArgumentError(detail + hint, field) from error
+
+
+def _dtype_named(field: str, name: str) -> DType:
+    if name not in SPELLINGS:
+        raise unsupported_dtype(field, name)
+    return SPELLINGS[name]
+
+
+def _view_tensor(field: str, dtype: DType, shape: list[int], data: memoryview) -> NDArray[Any]:
+    """An array over `data`, which need not be aligned."""
+    needed = math.prod(check_shape(field, shape)) * dtype.itemsize
+    if needed != len(data):
+        detail = f"{field} has {len(data):,} bytes, but {NAMES[dtype]} {shape} takes {needed:,}"
+        raise InvalidArgumentError(detail, field)
+    return np.frombuffer(data, dtype).reshape(shape)
