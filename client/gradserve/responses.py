@@ -12,7 +12,7 @@ class RawResponse:
     """Reads the head at once, and the body through `readinto`."""
 
     def __init__(self, stream: BufferedReader) -> None:
-        self._stream = stream
+        self.stream = stream
         self.status = 100
         while self.status < 200:
             version, status, *_ = [*self._line().split(), b"", b""]
@@ -37,7 +37,7 @@ class RawResponse:
                 self._headers()
         if self._left == 0:
             return 0
-        count = self._stream.readinto1(view[: self._left])
+        count = self.stream.readinto1(view[: self._left])
         if self._left is not None:
             if not count:
                 raise httpx.RemoteProtocolError("the answer was cut short")
@@ -54,7 +54,7 @@ class RawResponse:
         return headers
 
     def _line(self) -> bytes:
-        line = self._stream.readline(LONGEST_LINE)
+        line = self.stream.readline(LONGEST_LINE)
         if not line.endswith(b"\n"):
             raise httpx.RemoteProtocolError("the connection closed, or the answer is not HTTP")
         return line.rstrip()

@@ -29,14 +29,16 @@ class SocketTransport(httpx.BaseTransport):
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         timeouts, idle = request.extensions["timeout"], self._idle.setdefault(os.getpid(), [])
         connection = _still_open(idle) or self._connect(request.url, timeouts["connect"])
+        reader = connection.makefile("rb")
         try:
             connection.settimeout(timeouts["read"])
             # A server or proxy may refuse and hang up before the body's end. Its answer says why.
             with suppress(BrokenPipeError, ConnectionResetError, SSLEOFError):
                 _send(connection, request)
-            reply = RawResponse(connection.makefile("rb"))
+            reply = RawResponse(reader)
         except BaseException:
-            _hang_up(connection)
+            reader.close()
+            connection.close()
             raise
         return httpx.Response(
             reply.status,
@@ -80,12 +82,6 @@ def _still_open(idle: list[socket.socket]) -> socket.socket | None:
     return None
 
 
-def _hang_up(connection: socket.socket) -> None:
-    # close() alone waits for the reader, which a traceback may keep alive.
-    with connection, suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-
-
 def _send(connection: socket.socket, request: httpx.Request) -> None:
     start = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
     head = b"\r\n".join([start, *map(b": ".join, request.headers.raw), b"", b""])
@@ -109,7 +105,9 @@ class _ReplyStream(httpx.SyncByteStream):
             yield bytes(space[:count])
 
     def close(self) -> None:
+        # A socket's descriptor stays open until its reader is closed too.
+        self._reply.stream.close()
         if self._reply.leaves_connection_usable and len(self._idle) < MOST_IDLE_CONNECTIONS:
             self._idle.append(self._connection)
         else:
-            _hang_up(self._connection)
+            self._connection.close()
