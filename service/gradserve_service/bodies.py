@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from gradserve import wire
 from gradserve_core.errors import MalformedBodyError, TooLargeError
 from gradserve_service.buffers import BufferPool
+from gradserve_service.connections import Connection
 
 
 async def read_body(request: Request, pool: BufferPool, encoding: str, limit: int) -> memoryview:
@@ -19,7 +20,8 @@ async def read_body(request: Request, pool: BufferPool, encoding: str, limit: in
         buffer = pool.take_at_once(size)
         return (await asyncio.to_thread(pool.take, size) if buffer is None else buffer).data
 
-    buffer, filled = await buffer_for(int(request.headers.get("content-length", 0))), 0
+    length = int(request.headers.get("content-length", 0))
+    buffer, filled, connection = await buffer_for(length), 0, Connection.of(request.scope)
     try:
         async for chunk in request.stream():
             end = filled + len(chunk)
@@ -28,6 +30,9 @@ async def read_body(request: Request, pool: BufferPool, encoding: str, limit: in
                 larger = await buffer_for(end, slack=(1 << end.bit_length()) - end)
                 larger[:filled], buffer = buffer[:filled], larger
             buffer[filled:end], filled = chunk, end
+            if connection and filled < length:
+                connection.divert(buffer[filled:])
+                filled = length
     except ClientDisconnect as error:
         raise MalformedBodyError("the connection closed before the body ended") from error
     return buffer[:filled]

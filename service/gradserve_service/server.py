@@ -11,6 +11,7 @@ import uvicorn
 from gradserve_kernels.devices import DeviceUnavailableError, open_device
 from gradserve_kernels.ops.cumprod import cumprod
 from gradserve_service.app import create_app
+from gradserve_service.connections import Connection
 from gradserve_service.settings import Limits
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
@@ -39,6 +40,8 @@ def run(host: str, port: int, uds: str | None, device_name: str, limits: Limits)
         host=host,
         port=port,
         uds=uds,
+        http=Connection,  # type: ignore[arg-type]
+        ws="none",
         log_config=None,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         # Each of these would show in a small call's time.
