@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from gradserve import wire
@@ -15,6 +16,7 @@ _ERRORS = {error.code: error for error in GradserveError.__subclasses__()}
 # Of an answer that holds no tensors, no more than this is read.
 MOST_TEXT_BYTES = 1 << 20
 SMALL_BYTES = 16 * 1024
+LONGEST_RETRY_AFTER = 60
 
 
 class Call(NamedTuple):
@@ -27,10 +29,19 @@ class Call(NamedTuple):
     pick: Callable[[Any], object] = dict
 
     @property
-    def headers(self) -> dict[str, str]:
+    def headers(self) -> list[tuple[bytes, bytes]]:
         if self.body is None:
-            return {}
-        return {"Content-Type": wire.MSGPACK, "Content-Length": str(self.body.size)}
+            return []
+        return [
+            (b"Content-Type", wire.MSGPACK.encode()),
+            (b"Content-Length", b"%d" % self.body.size),
+        ]
+
+    @property
+    def overwrites_its_body(self) -> bool:
+        """If so, a reply that broke off has spoilt what another try would send."""
+        parts = self.body.parts if self.body else []
+        return any(np.may_share_memory(a, part) for a in self.into.values() for part in parts)
 
 
 class _Problem(msgspec.Struct):
@@ -42,17 +53,19 @@ class _Problem(msgspec.Struct):
 class Reply:
     """Takes a response's body: fill the start of `space`, then call `filled`; or call `add`."""
 
-    def __init__(self, call: Call, response: httpx.Response) -> None:
-        self._call, self._response = call, response
+    def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
+        self._call, self._status = call, response.status_code
+        self._headers = headers = dict(response.headers.multi_items())
         self._tensors: dict[str, NDArray[Any]] | None = None
         self._text = bytearray()
         self._reader = None
         self._spare = self.space = memoryview(bytearray(SMALL_BYTES))
-        self._has_tensors = (
-            response.is_success and response.headers.get("Content-Type") == wire.MSGPACK
-        )
-        length = response.headers.get("Content-Length", "")
-        self.length = int(length) if length.isdecimal() else 0
+        self._has_tensors = self._status == 200 and headers.get("content-type") == wire.MSGPACK
+        self.length = _whole_number(headers.get("content-length", "")) or 0
+        # Without an id it is not gradserve's answer at all, which its text will show.
+        echo = headers.get("x-request-id", "" if self._has_tensors else request_id)
+        if echo != request_id:
+            raise self._foreign(f"its X-Request-ID is {quote(echo)}, not this call's {request_id}")
         if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
             self._reader = read_tensors(call.into)
             self.space = next(self._reader)
@@ -82,7 +95,6 @@ class Reply:
             self.filled(count)
 
     def result(self) -> Any:
-        response = self._response
         if self._reader is not None:
             raise self._foreign("it was cut short")
         if self._has_tensors:
@@ -93,20 +105,26 @@ class Reply:
             except (ValueError, KeyError) as error:
                 raise self._foreign(repr(error)) from error
         try:
-            if response.is_success and self._call.body is None:
+            if self._status == 200 and self._call.body is None:
                 return msgspec.json.decode(self._text, type=dict[str, Any])
             problem = msgspec.json.decode(self._text, type=_Problem)
         except ValueError as error:
             raise self._foreign() from error
-        kind = _ERRORS.get(problem.code, GradserveError)
-        refusal = kind(problem.detail, problem.field, response.headers.get("X-Request-ID"))
-        refusal.code, refusal.status = problem.code, response.status_code
-        raise refusal
+        refusal = _ERRORS.get(problem.code, GradserveError)(problem.detail, problem.field)
+        refusal.code = problem.code
+        raise self._describe(refusal)
 
-    def _foreign(self, why: str = "") -> TransportError:
-        status = self._response.status_code
+    def _foreign(self, why: str = "") -> GradserveError:
         why = why or quote(self._text[:80].decode(errors="replace"))
-        detail = f"the answer, status {status}, is not gradserve's: {why}"
-        failure = TransportError(detail, None, self._response.headers.get("X-Request-ID"))
-        failure.status = status
-        return failure
+        detail = f"the answer, status {self._status}, is not gradserve's: {why}"
+        return self._describe(TransportError(detail))
+
+    def _describe(self, error: GradserveError) -> GradserveError:
+        error.status, error.request_id = self._status, self._headers.get("x-request-id")
+        seconds = _whole_number(self._headers.get("retry-after", ""))
+        error.retry_after = seconds and min(seconds, LONGEST_RETRY_AFTER)
+        return error
+
+
+def _whole_number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 20 else None

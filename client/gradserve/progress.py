@@ -1,8 +1,5 @@
 """A progress bar over one call's bytes, up and then down."""
 
-from collections.abc import AsyncIterator, Iterator
-from typing import Self
-
 from gradserve.calls import Call
 
 # Calls shorter than this show nothing.
@@ -25,15 +22,6 @@ class Progress:
                 leave=False,
             )
 
-    def upload(self) -> Iterator[memoryview]:
-        for piece in self._body.slices() if self._body else ():
-            yield piece
-            self.moved(len(piece))
-
-    async def async_upload(self) -> AsyncIterator[memoryview]:
-        for piece in self.upload():
-            yield piece
-
     def expect(self, count: int) -> None:
         if self._bar is not None:
             self._bar.total = self._bar.n + count
@@ -42,9 +30,6 @@ class Progress:
         if self._bar is not None:
             self._bar.update(count)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

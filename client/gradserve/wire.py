@@ -1,6 +1,6 @@
 """The msgpack form of tensors, written without copying their bytes. Not public."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -21,12 +21,19 @@ SLICE_BYTES = 512 * 1024
 _pack = msgspec.msgpack.encode
 
 
+def slices(parts: Iterable[bytes | bytearray | memoryview]) -> Iterator[memoryview]:
+    for part in parts:
+        view = memoryview(part)
+        for start in range(0, len(view), SLICE_BYTES):
+            yield view[start : start + SLICE_BYTES]
+
+
 class Body:
     """A map of tensors and options as msgpack. Large tensors stay views of the caller's arrays."""
 
     def __init__(self, tensors: Mapping[str, NDArray[Any]], **options: object) -> None:
         self.size = 0
-        self._parts: list[bytearray | memoryview] = []
+        self.parts: list[bytearray | memoryview] = []
         self._add(b"\xde" + (len(tensors) + len(options)).to_bytes(2))
         for name, value in options.items():
             self._add(_pack(name) + pack_option(name, value))
@@ -34,10 +41,7 @@ class Body:
             self._add_tensor(name, array)
 
     def slices(self) -> Iterator[memoryview]:
-        for part in self._parts:
-            view = memoryview(part)
-            for start in range(0, len(view), SLICE_BYTES):
-                yield view[start : start + SLICE_BYTES]
+        return slices(self.parts)
 
     def _add_tensor(self, name: str, array: NDArray[Any]) -> None:
         if array.nbytes > MOST_TENSOR_BYTES:
@@ -54,8 +58,8 @@ class Body:
     def _add(self, data: bytes | memoryview) -> None:
         self.size += len(data)
         if len(data) >= SLICE_BYTES // 8:
-            self._parts.append(memoryview(data))
-        elif self._parts and isinstance(self._parts[-1], bytearray):
-            self._parts[-1] += data
+            self.parts.append(memoryview(data))
+        elif self.parts and isinstance(self.parts[-1], bytearray):
+            self.parts[-1] += data
         else:
-            self._parts.append(bytearray(data))
+            self.parts.append(bytearray(data))

@@ -5,11 +5,13 @@ class GradserveError(Exception):
     """Base of every error that gradserve raises.
 
     `code` is the protocol's stable name for the fault and `status` its HTTP status. `field` names
-    the argument at fault, where there is one. `request_id` is set when a server answered.
+    the argument at fault, where there is one. `request_id` finds the call in a server's log, and
+    `retry_after` is the seconds that the server asked for before another try.
     """
 
     code: str = "internal_error"
     status: int | None = 500
+    retry_after: int | None = None
 
     def __init__(
         self, detail: str, field: str | None = None, request_id: str | None = None
@@ -49,6 +51,12 @@ class UnknownRefError(GradserveError):
     """The server does not hold that tensor."""
 
     code, status = "unknown_ref", 404
+
+
+class StalledError(GradserveError):
+    """The request's body stopped arriving."""
+
+    code, status = "stalled", 408
 
 
 class TooLargeError(GradserveError):

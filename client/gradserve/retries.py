@@ -1,0 +1,45 @@
+"""Which failed calls are tried again, and when. No call changes what it reads, so any may be."""
+
+import socket
+import ssl
+from random import SystemRandom
+
+import httpx
+
+from gradserve_core.errors import GradserveError, InvalidArgumentError, quote
+
+FIRST_SECONDS = 0.25
+LONGEST_SECONDS = 8.0
+# A server that has never answered is more likely a wrong URL than one that is restarting.
+MOST_BEFORE_FIRST_ANSWER = 3
+_PASSING_STATUSES = (408, 502, 503)
+_LASTING_FAULTS = (
+    TimeoutError,
+    httpx.TimeoutException,
+    ssl.SSLCertVerificationError,
+    socket.gaierror,
+)
+
+# It has no state, so forked workers do not all come back at the same moment.
+_random = SystemRandom()
+
+
+class Retries:
+    def __init__(self, most: int) -> None:
+        if type(most) is not int or most < 0:
+            raise InvalidArgumentError(f"retries must be 0 or more, not {quote(most)}", "retries")
+        self._most = most
+        self.has_answered = False
+
+    def pause(self, error: GradserveError, failures: int) -> float | None:
+        """The seconds to wait before the next try, or None if there is to be none."""
+        cause = error.__cause__
+        is_lost = isinstance(cause, OSError | httpx.TransportError)
+        passes = error.status in _PASSING_STATUSES or (
+            is_lost and not isinstance(cause, _LASTING_FAULTS)
+        )
+        most = self._most if self.has_answered else min(self._most, MOST_BEFORE_FIRST_ANSWER)
+        if not passes or failures > most:
+            return None
+        backoff = min(LONGEST_SECONDS, FIRST_SECONDS * 2.0 ** min(failures - 1, 16))
+        return (error.retry_after or 0) + backoff * _random.uniform(0.5, 1)
