@@ -19,8 +19,9 @@ ENV GRADSERVE_HOST=0.0.0.0 \
 USER 10001
 VOLUME /var/cache/gradserve
 EXPOSE 8000
-HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
-    CMD ["python", "-c", "import os, http.client as h; c = h.HTTPConnection('127.0.0.1', int(os.environ['GRADSERVE_PORT'])); c.request('GET', '/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
+# It asks only itself, so it need not trust the certificate. With --tls-client-ca, give it your own.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=120s \
+    CMD ["python", "-c", "import os, httpx; e = os.environ; s = 's' * bool(e.get('GRADSERVE_TLS_CERT')); httpx.get(f'http{s}://127.0.0.1:{e[\"GRADSERVE_PORT\"]}/health/ready', verify=False, trust_env=False).raise_for_status()"]
 ENTRYPOINT ["gradserve"]
 CMD ["serve"]
 

@@ -41,6 +41,7 @@ def server(way, device):
     with tempfile.TemporaryDirectory() as folder:
         address, url = ("127.0.0.1", port), f"http://127.0.0.1:{port}"
         command = ["gradserve_service", "serve", f"--device={device}", f"--port={port}"]
+        command.append("--warm=float32")
         if way == UNIX:
             address, url = f"{folder}/socket", f"unix://{folder}/socket"
             command.append(f"--uds={address}")
@@ -61,6 +62,11 @@ def server(way, device):
                 while not listening(address):
                     if process.poll() is not None:
                         raise SystemExit(Path(log.name).read_text())
+                    time.sleep(0.05)
+                while (
+                    way not in (RAW, OBVIOUS, TESSERACT)
+                    and '"ready"' not in Path(log.name).read_text()
+                ):
                     time.sleep(0.05)
                 yield url, process.pid
             finally:

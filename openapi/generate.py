@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from gradserve_kernels.devices import open_device
 from gradserve_service.app import create_app
-from gradserve_service.settings import Limits
+from gradserve_service.service import Service
+from gradserve_service.settings import Settings
 
-spec = create_app(open_device("cpu"), Limits()).openapi()
+spec = create_app(Service(Settings(device="cpu"))).openapi()
 Path(__file__).with_name("openapi.json").write_text(json.dumps(spec, indent=2) + "\n")

@@ -1,19 +1,25 @@
 """Real server processes on loopback, and requests made without the project's client."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from pathlib import Path
 
+import httpx
 import msgpack
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
+MIB = 2**20
 COMMAND = (sys.executable, "-m", "gradserve_service")
 
 
@@ -27,6 +33,69 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    def records(self, message):
+        lines = self.log.splitlines(keepends=True)
+        records = [json.loads(line) for line in lines if line.endswith("\n")]
+        return [record for record in records if record["message"] == message]
+
+    def metrics(self, **headers):
+        """By name and then the labels' values, as in "host_bytes claimed"."""
+        text = httpx.get(f"{self.url}/metrics", headers=headers, verify=False).text
+        return {
+            " ".join([each.name.removeprefix("gradserve_"), *each.labels.values()]): each.value
+            for family in text_string_to_metric_families(text)
+            for each in family.samples
+        }
+
+    def await_metrics(self, wanted):
+        def found():
+            metrics = self.metrics()
+            return {name: metrics.get(name, 0) for name in wanted}
+
+        eventually(lambda: found() == wanted, found)
+
+    def await_idle(self):
+        held = ["in_flight", "host_bytes claimed", "host_bytes lent", "device_bytes claimed"]
+        self.await_metrics(dict.fromkeys(held, 0))
+
+    def begin(self, op, body, sent=None, length=None, headers=""):
+        """A socket on which a request has been sent, or its first `sent` bytes."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), 60)
+        head = f"POST /grad/{op} HTTP/1.1\r\nHost: test\r\nContent-Type: application/msgpack\r\n"
+        head += f"{headers}Content-Length: {length or len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body[:sent])
+        return connection
+
+
+def eventually(holds, explain=lambda: ""):
+    deadline = time.monotonic() + float(os.environ.get("TEST_PATIENCE", 180))
+    while not holds():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.02)
+
+
+def answer_on(connection):
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return httpx.Response(reply.status, headers=reply.getheaders(), content=reply.read())
+
+
+def tagged(tag, rows=40_000):
+    """cumprod's inputs along axis 1, and the gradient that only this tag has."""
+    ones = np.ones((rows, 4), "float32")
+    return ones, tag * ones, tag * ones * np.array([4, 3, 2, 1], "float32")
+
+
+def tagged_body(tag, rows=40_000):
+    x, out_grad, _ = tagged(tag, rows)
+    return pack({"x": x, "out_grad": out_grad, "axis": 1})
+
+
+def assert_own_answer(client, tag, rows=40_000):
+    x, out_grad, expected = tagged(tag, rows)
+    found = client.cumprod_grad(x, out_grad, axis=1)
+    assert np.array_equal(found, expected), (tag, found)
+
 
 @contextmanager
 def running_server(*flags, command=COMMAND, env=None, cwd=None):
@@ -35,7 +104,7 @@ def running_server(*flags, command=COMMAND, env=None, cwd=None):
             [*command, "serve", "--port", "0", *flags],
             stdout=log,
             stderr=log,
-            env=os.environ | (env or {}),
+            env=os.environ | {"GRADSERVE_WARM": "none"} | (env or {}),
             cwd=cwd,
         )
         try:

@@ -1,11 +1,8 @@
 import asyncio
-import http.server
 import inspect
 import json
 import pickle
 import socket
-import threading
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -16,6 +13,7 @@ import reference
 from accuracy import assert_right, factors, normal
 from gradserve import AsyncClient, Client
 from servers import pack
+from stand_ins import Answer, answering
 
 GRID = np.array([[1, 2, 3], [4, 0, 6]], "float32")
 HELD = {
@@ -107,28 +105,6 @@ def test_what_cannot_be_sent_is_named(client, arguments, field, says):
     assert caught.value.field == field
 
 
-@contextmanager
-def answering(status, body, content_type="text/plain"):
-    """A stand-in server with one answer. Yields its URL and the headers it was sent."""
-    seen = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            seen.append(self.headers)
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.send_response(status)
-            self.send_header("Content-Type", content_type)
-            self.end_headers()
-            self.wfile.write(body)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as stand_in:
-        threading.Thread(target=stand_in.serve_forever, args=[0.01]).start()
-        try:
-            yield f"http://127.0.0.1:{stand_in.server_port}", seen
-        finally:
-            stand_in.shutdown()
-
-
 @pytest.mark.parametrize(
     ("status", "code", "name"),
     [
@@ -136,6 +112,7 @@ def answering(status, body, content_type="text/plain"):
         (401, "unauthorized", "UnauthorizedError"),
         (404, "unknown_op", "UnknownOpError"),
         (404, "unknown_ref", "UnknownRefError"),
+        (408, "stalled", "StalledError"),
         (413, "too_large", "TooLargeError"),
         (415, "unsupported_media_type", "UnsupportedMediaTypeError"),
         (503, "busy", "BusyError"),
@@ -148,8 +125,8 @@ def answering(status, body, content_type="text/plain"):
 def test_each_code_has_its_exception(status, code, name):
     problem = json.dumps({"code": code, "detail": "why"}).encode()
     with (
-        answering(status, problem) as (url, seen),
-        Client(url, api_key="secret") as client,
+        answering(Answer(status, problem)) as (url, seen),
+        Client(url, api_key="secret", retries=0) as client,
         pytest.raises(gradserve.GradserveError, match="why") as caught,
     ):
         client.cumprod_grad(1, 1, axis=0)
@@ -161,8 +138,8 @@ def test_each_code_has_its_exception(status, code, name):
 @pytest.mark.parametrize("status", [200, 502])
 def test_an_answer_from_something_else(status):
     with (
-        answering(status, b"<h1>Gateway</h1>") as (url, _),
-        Client(url) as client,
+        answering(Answer(status, b"<h1>Gateway</h1>", {"Content-Type": "text/html"})) as (url, _),
+        Client(url, retries=0) as client,
         pytest.raises(gradserve.TransportError, match=f"{status}.*Gateway"),
     ):
         client.cumprod_grad(1, 1, axis=0)
@@ -174,7 +151,7 @@ def test_an_answer_from_something_else(status):
 )
 def test_a_broken_reply_is_never_a_result(body, says):
     with (
-        answering(200, body, "application/msgpack") as (url, _),
+        answering(Answer(200, body)) as (url, _),
         Client(url) as client,
         pytest.raises(gradserve.TransportError, match=says),
     ):
@@ -188,7 +165,7 @@ def test_no_answer(listening, says):
         if listening:
             silent.listen()
         with (
-            Client(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1) as client,
+            Client(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1, retries=0) as client,
             pytest.raises(gradserve.TransportError, match=says),
         ):
             client.info()
@@ -199,9 +176,10 @@ def test_a_bad_url_or_key_is_named_at_once():
         Client("localhost:8000")
     with pytest.raises(gradserve.InvalidArgumentError, match="or None"):
         Client(timeout=float("inf"))
-    with pytest.raises(gradserve.InvalidArgumentError, match="newline") as caught:
-        Client(api_key="secret\n")
-    assert "secret" not in str(caught.value)
+    for arguments in ({"api_key": "secret\n"}, {"url": "http://me:secret@127.0.0.1"}):
+        with pytest.raises(gradserve.InvalidArgumentError, match="api_key") as caught:
+            Client(**arguments)
+        assert "secret" not in str(caught.value)
 
 
 def test_methods_match_the_spec(http):

@@ -2,13 +2,14 @@
 
 import json
 import re
+import socket
 
 import httpx
 import msgpack
 import numpy as np
 import pytest
 
-from servers import assert_problem, gradients, pack, post, running_server, tensor
+from servers import answer_on, assert_problem, gradients, pack, post, running_server, tensor
 
 X = np.array([3, 0, 5, 2], "float32")
 SCAN = {"x": X, "out_grad": np.array([1, 2, 3, 4], "float32"), "axis": 0}
@@ -101,9 +102,8 @@ INVALID = {
     "big-endian dtype": (SCAN | {"x": tensor([4], bytes(16), ">f4")}, "x", "'>f4'"),
     "bytes without a shape": (SCAN | {"x": {"dtype": "float32", "data": bytes(16)}}, "x", "shape"),
     "stray tensor key": (SCAN | {"x": tensor([4], bytes(16)) | {"order": "F"}}, "x", "order"),
-    "text as data": (SCAN | {"x": tensor([4], "AAAA")}, "x", "use numbers"),
-    "text as a tensor": (SCAN | {"x": "3,0,5,2"}, "x", "not str"),
-    "an extension type": (SCAN | {"x": msgpack.ExtType(1, b"")}, "x", "not Ext"),
+    "text as data": (SCAN | {"x": tensor([4], "AAAA")}, "x", "is text"),
+    "text as a tensor": (SCAN | {"x": "3,0,5,2"}, "x", "is text"),
     "ragged list": (SCAN | {"x": [[1, 2], [3]]}, "x", "ragged"),
     "null in a list": (SCAN | {"x": [1, None, 3, 4]}, "x", "None"),
     "list against its shape": (SCAN | {"x": tensor([2, 3], [[1, 2]] * 3)}, "x", "[3, 2]"),
@@ -141,6 +141,64 @@ MALFORMED = {
 def test_malformed_bodies(http, body, kind, says):
     response = post(http, "cumprod", body, f"application/{kind}")
     assert_problem(response, 400, "malformed_body", says=says)
+
+
+FOREIGN = {
+    "msgpack-numpy": {b"nd": True, b"type": "<f4", b"kind": b"", b"shape": [1], b"data": bytes(4)},
+    "flax": msgpack.ExtType(1, msgpack.packb(([1], "float32", bytes(4)))),
+    "flax, past the limit on numbers": msgpack.ExtType(1, bytes(20 * 2**20)),
+    "bare bytes": bytes(4),
+}
+
+
+@pytest.mark.parametrize("x", FOREIGN.values(), ids=FOREIGN)
+def test_another_librarys_tensor_is_shown_our_layout(http, x):
+    layout = '{"dtype": "float32", "shape": [2, 3], "data": '
+    assert_problem(post(http, "cumprod", SCAN | {"x": x}), 422, "invalid_argument", "x", layout)
+    assert_problem(post(http, "cumprod", msgpack.packb(x)), 400, "malformed_body", says=layout)
+
+
+@pytest.mark.parametrize("marker", list(b"\xc6\xc9\xdb\xdd\xdf"))
+@pytest.mark.parametrize("start", [b"", b"\x81\xa1x", b"\x81\xa1x\x81\xa4data"])
+def test_a_huge_declared_length(http, start, marker):
+    response = post(http, "cumprod", start + bytes([marker]) + b"\xff" * 4 + b"\xa1x" * 9000)
+    assert_problem(response, 400, "malformed_body")
+
+
+def test_of_a_repeated_key_the_last_counts(http):
+    repeats = 1_000_000
+    body = b"\xdf" + (repeats + len(SCAN)).to_bytes(4) + b"\xa1x\x01" * repeats + pack(SCAN)[1:]
+    assert post(http, "cumprod", body).content == post(http, "cumprod", SCAN).content
+
+
+@pytest.mark.parametrize("head", [b"\xdf\x01\0\0\0", b"\x81\xa3out\xdd\x01\x80\0\0"])
+def test_millions_of_values_are_refused_unread(http, head):
+    response = post(http, "cumprod", head + b"\xa1x\x01" * 2**24)
+    assert_problem(response, 413, "too_large", says="as bytes")
+
+
+@pytest.mark.parametrize("kind", ["json", "msgpack"])
+def test_long_number_lists(http, kind):
+    def send(x):
+        request = {"out_grad": x, "x_shape": [len(x), 1], "axis": 1}
+        return (
+            http.post("/grad/sum", json=request) if kind == "json" else post(http, "sum", request)
+        )
+
+    numbers = list(range(200_000))
+    reply = send(numbers)
+    found = reply.json()["x_grad"]["data"] if kind == "json" else gradients(reply)["x_grad"].T[0]
+    assert list(found) == numbers
+    assert_problem(send([*numbers, "many"]), 422, "invalid_argument", "out_grad", "'many'")
+
+
+def test_heads_that_cannot_be_served(server):
+    body = pack(SCAN)
+    with server.begin("cumprod", body, headers="Connection: Upgrade\r\nUpgrade: h2c\r\n") as sent:
+        assert_problem(answer_on(sent), 400, "malformed_body", says="Upgrade")
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as endless:
+        endless.sendall(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 70_000)
+        assert "head may have" in answer_on(endless).text
 
 
 def test_other_refusals(http):

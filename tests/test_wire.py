@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import io
-import multiprocessing
 import re
 import shutil
 import socket
@@ -28,20 +27,19 @@ from gradserve.responses import RawResponse
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.ops.cumprod import cumprod
 from gradserve_service.buffers import BufferPool
-from servers import COMMAND, gradients, pack, post, running_server, tensor
-
-MIB = 2**20
-
-
-def tagged(tag, rows=40_000):
-    """Inputs, and the gradient that only this tag has."""
-    ones = np.ones((rows, 4), "float32")
-    return ones, tag * ones, tag * ones * np.array([4, 3, 2, 1], "float32")
-
-
-def assert_own_answer(client, tag, rows=40_000):
-    x, out_grad, expected = tagged(tag, rows)
-    np.testing.assert_array_equal(client.cumprod_grad(x, out_grad, axis=1), expected)
+from servers import (
+    COMMAND,
+    MIB,
+    answer_on,
+    assert_own_answer,
+    gradients,
+    pack,
+    post,
+    running_server,
+    tagged,
+    tagged_body,
+    tensor,
+)
 
 
 @pytest.fixture(params=["client", "in process"])
@@ -227,22 +225,22 @@ def test_concurrent_requests_each_get_their_own_answer(client):
         )
 
 
-def forked_calls(client, first):
-    for tag in range(first, first + 20):
-        assert_own_answer(client, tag, 100)
+def test_requests_may_follow_a_long_body_without_waiting(server):
+    with server.begin("cumprod", tagged_body(1), 70_000) as connection:
+        time.sleep(0.05)
+        rest = tagged_body(1)[70_000:] + b"GET /nowhere HTTP/1.1\r\nHost: test\r\n"
+        connection.sendall(rest + b"Connection: close\r\n\r\n")
+        replies = connection.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"404"]
+    assert tagged(1)[2].tobytes() in replies
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_forked_children_do_not_share_a_warm_connection(client):
-    assert_own_answer(client, 1)
-    fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=forked_calls, args=(client, 100 * n)) for n in range(3)]
-    for child in children:
-        child.start()
-    forked_calls(client, 900)
-    for child in children:
-        child.join(60)
-    assert [child.exitcode for child in children] == [0] * 3
+def test_a_body_after_100_continue(server):
+    body = tagged_body(2)
+    with server.begin("cumprod", body, 0, headers="Expect: 100-continue\r\n") as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+        connection.sendall(body)
+        np.testing.assert_array_equal(gradients(answer_on(connection))["x_grad"], tagged(2)[2])
 
 
 def test_a_large_chunked_body_with_unaligned_data_and_keys_reversed(http):
@@ -295,13 +293,6 @@ def test_a_unix_socket(tmp_path):
         command = [*COMMAND, "serve", f"--uds={tmp_path}/s"]
         assert b"another server" in subprocess.run(command, capture_output=True, timeout=60).stderr
         assert_both_clients_work(server.url)
-
-
-def test_a_client_outlives_its_servers_restart(tmp_path):
-    with Client(f"unix://{tmp_path}/s") as client:
-        for tag in (1, 2):
-            with running_server("--device=cpu", f"--uds={tmp_path}/s"):
-                assert_own_answer(client, tag, 3)
 
 
 @contextmanager

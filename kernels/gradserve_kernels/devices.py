@@ -19,6 +19,7 @@ class DeviceUnavailableError(Exception):
 
 class Device(Protocol):
     name: str
+    backend: str
     description: str
     # How many threads calling `run_from_host` keep it busy.
     workers: int
@@ -32,9 +33,23 @@ class Device(Protocol):
     def host_memory(self, size: int) -> Array:
         """Bytes of the kind that this device reads and writes fastest."""
 
+    def free_memory(self) -> int | None:
+        """None if it has no memory but the host's."""
+
+    def limit_memory(self, size: int) -> None: ...
+
+    def held_memory(self) -> int:
+        """The bytes of its own memory that jobs have, or that are cached for the next ones."""
+
+    def trim_memory(self) -> None:
+        """Gives up what is cached."""
+
+    def check(self) -> None:
+        """Raises DeviceLostError if it can no longer be trusted."""
+
 
 class Cpu:
-    name = "cpu"
+    name = backend = "cpu"
     # One job already uses every core.
     workers = 1
 
@@ -56,6 +71,21 @@ class Cpu:
     def host_memory(self, size: int) -> Array:
         return np.empty(size, np.uint8)
 
+    def free_memory(self) -> None:
+        return None
+
+    def limit_memory(self, size: int) -> None:
+        """It caches nothing, so admission alone bounds it."""
+
+    def held_memory(self) -> int:
+        return 0
+
+    def trim_memory(self) -> None:
+        """It caches nothing."""
+
+    def check(self) -> None:
+        """A CPU that fails takes the process with it."""
+
 
 def open_device(name: str) -> Device:
     """Takes "auto", "cpu", "cuda" or "cuda:N". Only "auto" ever falls back to the CPU."""
@@ -69,7 +99,7 @@ def open_device(name: str) -> Device:
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
         raise DeviceUnavailableError(f"{quote(name)} is not auto, cpu, cuda or cuda:N")
     try:
-        from gradserve_kernels.cuda.runtime import open_gpu
+        from gradserve_kernels.cuda.gpu import open_gpu
     except ImportError as error:
         why = "is not installed" if error.name == "cupy" else f"does not load ({error})"
         hint = "the cuda12 or cuda13 extra provides it"
@@ -93,6 +123,6 @@ def device_of(arrays: Mapping[str, Array]) -> Device:
 
 @cache
 def _gpu(index: int) -> Device:
-    from gradserve_kernels.cuda.runtime import Gpu
+    from gradserve_kernels.cuda.gpu import Gpu
 
     return Gpu(index)

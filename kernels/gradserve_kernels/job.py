@@ -40,6 +40,16 @@ class Job(NamedTuple):
     def output_size(self) -> int:
         return sum(map(math.prod, self.outputs.values()))
 
+    @property
+    def output_bytes(self) -> int:
+        return self.output_size * self.dtype.itemsize
+
+    @property
+    def device_bytes(self) -> int:
+        """At least what a run from the host takes. A test holds the plans' scratch to an eighth."""
+        tensors = self.output_bytes + sum(array.nbytes for array in self.inputs.values())
+        return tensors + tensors // 8
+
     def allocate(
         self, empty: Callable[[Shape, DType], Array], into: Mapping[str, Array]
     ) -> dict[str, Array]:
@@ -53,11 +63,11 @@ class Job(NamedTuple):
 
     def run(self, backend: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         if self.output_size:
-            _implementation(self.family, backend)(self.spec, **inputs, **outputs)
+            implementation(self.family, backend)(self.spec, **inputs, **outputs)
 
 
 @cache
-def _implementation(family: str, backend: str) -> Any:
+def implementation(family: str, backend: str) -> Any:
     # Imported on first use: Numba is slow to load, and CuPy may be absent.
     return import_module(f"{family}.{backend}").run
 

@@ -1,3 +1,5 @@
 from gradserve_service.cli import main
 
-main(prog_name="gradserve")
+# The process that reads long number lists loads this module too.
+if __name__ == "__main__":
+    main(prog_name="gradserve")

@@ -1,20 +1,27 @@
 """Puts the FastAPI app together."""
 
-from dataclasses import asdict
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Literal
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
 
 from gradserve_core.dtypes import MAX_RANK, NAMES
-from gradserve_kernels.devices import Device
+from gradserve_core.errors import BusyError, DeviceLostError, DrainingError, UnauthorizedError
 from gradserve_kernels.ops import OPS
-from gradserve_service import problems, spec
-from gradserve_service.gradients import add_gradient_routes
-from gradserve_service.settings import Limits
-from gradserve_service.tracing import Tracing
+from gradserve_service import spec
+from gradserve_service.access import DOCS_ASSETS, Keys
+from gradserve_service.gate import Gate
+from gradserve_service.metrics import Metrics
+from gradserve_service.problems import refuse_unrouted
+from gradserve_service.routes import add_computing_routes
+from gradserve_service.service import Service
 
 
 class Health(BaseModel):
@@ -29,26 +36,46 @@ class Info(BaseModel):
     limits: dict[str, int]
 
 
-def create_app(device: Device, limits: Limits) -> FastAPI:
+class _MetricsResponse(Response):
+    media_type = CONTENT_TYPE_LATEST
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        upkeep = asyncio.create_task(service.keep_up())
+        yield
+        upkeep.cancel()
+
     app = FastAPIOffline(
         title="gradserve",
         version=version("gradserve"),
         description=spec.DESCRIPTION,
+        lifespan=lifespan,
         redoc_url=None,
+        static_url=DOCS_ASSETS,
         redirect_slashes=False,
         swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: refuse_unrouted},
     )
-    app.add_middleware(Tracing)
-    problems.add_handlers(app)
-    add_gradient_routes(app, device, limits)
+    shortcuts, metrics = add_computing_routes(app, service), Metrics(service)
+    app.add_middleware(Gate, Keys(service.settings.api_keys), metrics, shortcuts)
+    _add_service_routes(app, service, metrics)
+    spec.add_shared_parts(app)
+    return app
+
+
+def _add_service_routes(app: FastAPI, service: Service, counted: Metrics) -> None:
     about = Info(
         version=app.version,
-        device=device.name,
-        device_detail=device.description,
+        device=service.device.name,
+        device_detail=service.device.description,
         ops={op.name: [NAMES[dtype] for dtype in op.dtypes] for op in OPS},
-        limits=asdict(limits) | {"max_rank": MAX_RANK},
+        limits=service.settings.limits | {"max_rank": MAX_RANK},
     )
+    unready = spec.problems(BusyError, DrainingError, DeviceLostError)
+    guarded = spec.problems(UnauthorizedError)
 
     @app.head("/health/live", include_in_schema=False)
     @app.get("/health/live", tags=["service"])
@@ -57,15 +84,18 @@ def create_app(device: Device, limits: Limits) -> FastAPI:
         return Health()
 
     @app.head("/health/ready", include_in_schema=False)
-    @app.get("/health/ready", tags=["service"])
+    @app.get("/health/ready", tags=["service"], responses=unready)
     async def ready() -> Health:
-        """Answers while the service takes work."""
+        """Passes once the common kernels are compiled, until the service drains or fails."""
+        service.lifecycle.check_ready()
         return Health()
 
-    @app.get("/info", tags=["service"])
+    @app.get("/info", tags=["service"], responses=guarded)
     async def info() -> Info:
         """The version, the device, the ops and the limits."""
         return about
 
-    spec.add_shared_schemas(app)
-    return app
+    @app.get("/metrics", tags=["service"], responses=guarded, response_class=_MetricsResponse)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return _MetricsResponse(generate_latest(counted.registry))

@@ -25,10 +25,24 @@ class BufferPool:
     """
 
     def __init__(self, allocate: Callable[[int], Bytes], capacity: int) -> None:
-        self._allocate, self._room = allocate, capacity
+        self._allocate, self._capacity, self._room = allocate, capacity, capacity
         # Oldest first. Buffers come back from any thread, even inside the lock, so this takes none.
         self._idle: dict[int, Bytes] = {}
         self._growing = threading.Lock()
+
+    @property
+    def held(self) -> int:
+        return self._capacity - self._room
+
+    @property
+    def lent(self) -> int:
+        return self.held - sum(map(len, self._idle.copy().values()))
+
+    def trim(self) -> None:
+        """Frees the idle buffers."""
+        with self._growing:
+            for key in self._idle.copy():
+                self._room += len(self._idle.pop(key, ()))
 
     def take_at_once(self, size: int) -> Bytes | None:
         """None if that would mean allocating, which for pinned memory is slow."""

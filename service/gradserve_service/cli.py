@@ -1,29 +1,25 @@
 """The `gradserve` command. It must load on a bare install, so server packages are imported late."""
 
-from collections.abc import Callable
+import os
+from importlib.util import find_spec
 from typing import Any
 
 import click
 
-from gradserve_service.settings import Limits
+from gradserve_service.flags import filled, flags_for
+from gradserve_service.settings import Listening, Settings
 
-SERVER_PACKAGES = {"fastapi", "fastapi_offline", "httptools", "numba", "starlette", "uvicorn"}
-
-
-def setting(flag: str, text: str, default: object, kind: Any = None) -> Callable[[Any], Any]:
-    variable = "GRADSERVE_" + flag.removeprefix("--").replace("-", "_").upper()
-    return click.option(
-        flag,
-        help=text,
-        default=default,
-        type=kind,
-        envvar=variable,
-        show_default=True,
-        show_envvar=True,
-    )
+KEYS_VARIABLE = "GRADSERVE_API_KEYS"
+SERVER_PACKAGES = ("fastapi", "fastapi_offline", "httptools", "numba", "prometheus_client")
 
 
-BYTES = click.IntRange(min=1)
+class _NeedsServerExtra(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        missing = [name for name in SERVER_PACKAGES if not find_spec(name)]
+        if missing and "--help" not in args:
+            hint = "install gradserve with its server extra, as in: pip install '.[server]'"
+            raise click.ClickException(f"{missing[0]} is missing; {hint}")
+        return super().parse_args(ctx, args)
 
 
 @click.group()
@@ -32,22 +28,21 @@ def main() -> None:
     """Exact gradients from GPU kernels, over HTTP."""
 
 
-@main.command()
-@setting("--host", "The address to listen on.", "127.0.0.1")
-@setting("--port", "The port to listen on; 0 takes a free one.", 8000, click.IntRange(0, 65535))
-@setting("--uds", "Listen on this Unix socket instead.", None, click.Path(dir_okay=False))
-@setting("--device", "auto, cpu, cuda or cuda:N. Only auto falls back to the CPU.", "auto")
-@setting("--max-request-bytes", "The largest request body.", Limits.max_request_bytes, BYTES)
-@setting("--max-reply-bytes", "The most tensor bytes in a reply.", Limits.max_reply_bytes, BYTES)
-@setting("--max-json-bytes", "The most JSON, or number lists.", Limits.max_json_bytes, BYTES)
-@setting("--max-pool-bytes", "The most host memory kept for reuse.", Limits.max_pool_bytes, BYTES)
-def serve(host: str, port: int, uds: str | None, device: str, **limits: int) -> None:
-    """Start the service."""
-    try:
-        from gradserve_service.server import run
-    except ModuleNotFoundError as error:
-        if error.name not in SERVER_PACKAGES:
-            raise
-        hint = "install gradserve with its server extra, as in: pip install '.[server]'"
-        raise click.ClickException(f"{error.name} is missing; {hint}") from error
-    run(host, port, uds, device, Limits(**limits))
+@main.command(cls=_NeedsServerExtra)
+@flags_for(Listening, Settings)
+def serve(**given: Any) -> None:
+    """Start the service. GRADSERVE_API_KEYS has the keys, with commas between them."""
+    from gradserve_service.server import run
+
+    run(filled(Settings, given | {"api_keys": _api_keys()}), filled(Listening, given))
+
+
+def _api_keys() -> tuple[str, ...]:
+    """There is no flag for them, since other users can read a command line."""
+    text = os.environ.get(KEYS_VARIABLE, "")
+    keys = tuple(filter(None, map(str.strip, text.split(","))))
+    if text and not keys:
+        raise click.ClickException(f"{KEYS_VARIABLE} is set, but holds no key")
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise click.ClickException(f"{KEYS_VARIABLE} must be printable ASCII keys, between commas")
+    return keys

@@ -1,6 +1,7 @@
-"""uvicorn's HTTP connection, made to read a long body straight into the buffer that it is for.
+"""uvicorn's HTTP connection, with what it lacks for long bodies and for idle or silent peers.
 
-By itself uvicorn copies each piece four times, and pauses the socket after each.
+By itself uvicorn copies each piece of a body four times, and pauses the socket after each. It
+waits for a request's head, or for a peer to read, however long that takes.
 """
 
 import asyncio
@@ -12,14 +13,38 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # Shared, since each read is parsed before the next one starts.
 _SCRATCH = memoryview(bytearray(128 * 1024))
+LONGEST_HEAD = 64 * 1024
+
+
+class _Http(HttpToolsProtocol):
+    # Since the last piece of a body. uvicorn keeps heads and trailers of any length.
+    head_bytes = 0
+    has_advanced = True
+
+    def on_body(self, body: bytes) -> None:
+        self.head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.head_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self.has_advanced = True
+        super().on_response_complete()
+
+    @property
+    def awaits_peer(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
 
 
 class Connection(asyncio.BufferedProtocol):
     """It holds uvicorn's protocol, because uvloop lends no buffers to a subclass of that."""
 
-    def __init__(self, app_state: dict[str, Any], **arguments: Any) -> None:
-        self._http = HttpToolsProtocol(app_state={**app_state, "connection": self}, **arguments)
-        self._unfilled: memoryview | None = None
+    def __init__(self, idle_seconds: float, app_state: dict[str, Any], **arguments: Any) -> None:
+        self._http = _Http(app_state={**app_state, "connection": self}, **arguments)
+        self._idle_seconds = idle_seconds
+        self._rest: memoryview | None = None
 
     @staticmethod
     def of(scope: Scope) -> "Connection | None":
@@ -27,32 +52,57 @@ class Connection(asyncio.BufferedProtocol):
         connection: Connection | None = scope.get("state", {}).get("connection")
         return connection
 
+    @property
+    def unfilled(self) -> int:
+        return len(self._rest or ())
+
     def divert(self, rest: memoryview) -> None:
         """Has the body's rest, exactly that long, land in `rest`. `receive` then tells its end."""
-        self._unfilled = rest
+        self._rest = rest
+
+    def abandon_body(self) -> None:
+        """If one is being diverted, the parser has lost count, and the connection must close."""
+        self._rest = None
+
+    def abort(self) -> None:
+        """Closing would wait for the peer to read what is queued."""
+        self._http.transport.abort()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._unfilled or _SCRATCH
+        return self._rest or _SCRATCH
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._unfilled is None:
-            self._http.data_received(_SCRATCH[:nbytes])  # type: ignore[arg-type]
+        http = self._http
+        if self._rest is None:
+            http.head_bytes += nbytes
+            http.data_received(_SCRATCH[:nbytes])  # type: ignore[arg-type]
+            if http.head_bytes > LONGEST_HEAD and not http.transport.is_closing():
+                http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
             return
-        self._unfilled = self._unfilled[nbytes:] or None
-        if self._unfilled is None:
+        self._rest = self._rest[nbytes:] or None
+        if self._rest is None:
             # The old parser is still waiting for the bytes that went past it.
-            self._http.parser = httptools.HttpRequestParser(self._http)
-            self._http.on_message_complete()
+            http.parser = httptools.HttpRequestParser(http)
+            http.on_message_complete()
 
     def connection_made(self, transport: Any) -> None:
         self._http.connection_made(transport)
+        self._look()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._unfilled = None
+        self._timer.cancel()
         self._http.connection_lost(exc)
 
     def pause_writing(self) -> None:
+        self._http.has_advanced = True
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._http.has_advanced = True
         self._http.resume_writing()
+
+    def _look(self) -> None:
+        if self._http.awaits_peer and not self._http.has_advanced:
+            self.abort()
+        self._http.has_advanced = False
+        self._timer = self._http.loop.call_later(self._idle_seconds, self._look)

@@ -2,11 +2,10 @@
 
 import codecs
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 import numpy as np
-from fastapi import Response
 from numpy.typing import NDArray
 
 from gradserve import wire
@@ -19,85 +18,113 @@ from gradserve_core.errors import (
 )
 from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.job import Job
-from gradserve_service.bodies import TensorResponse
-from gradserve_service.settings import Limits
+from gradserve_service.settings import Settings
+from gradserve_service.survey import has_more_plain_bytes
 
 JSON = "application/json"
+# Decoding this many bytes of numbers holds the event loop for about a millisecond.
+LIGHT_BYTES = 4096
+# What a number of a JSON reply takes in memory: its array, and its text twice over.
+JSON_NUMBER_BYTES = 64
+# So many are written at a time, since msgspec holds the GIL meanwhile.
+JSON_NUMBERS_AT_ONCE = 1 << 14
+
+Form: TypeAlias = Literal["map", "bytes", "extension", "plain"]
 
 
 class Encoding(Protocol):
     name: str
+    media_type: str
 
-    def decode(self, data: memoryview | msgspec.Raw, kind: Any) -> Any: ...
-    def is_map(self, value: msgspec.Raw) -> bool: ...
-    def is_bytes(self, value: msgspec.Raw) -> bool: ...
-    def request_limit(self, limits: Limits) -> int: ...
-    def check_reply(self, job: Job, limits: Limits) -> None: ...
-    def respond(self, tensors: Mapping[str, NDArray[Any]]) -> Response: ...
+    def decode(self, data: bytes | memoryview | msgspec.Raw, kind: Any) -> Any: ...
+    def form(self, value: msgspec.Raw) -> Form: ...
+    def request_limit(self, settings: Settings) -> int: ...
+
+    def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
+        """Plain bytes are all but tensors' raw ones."""
+
+    def reply_bytes(self, job: Job, settings: Settings) -> int:
+        """The memory that the job's reply takes. Raises if it cannot be sent."""
+
+    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
+        """The reply, in parts."""
 
 
 class Msgpack:
-    name = "msgpack"
+    name, media_type = "msgpack", wire.MSGPACK
 
-    def decode(self, data: memoryview | msgspec.Raw, kind: Any) -> Any:
+    def decode(self, data: bytes | memoryview | msgspec.Raw, kind: Any) -> Any:
         return msgspec.msgpack.decode(data, type=kind)
 
-    def is_map(self, value: msgspec.Raw) -> bool:
+    def form(self, value: msgspec.Raw) -> Form:
         marker = memoryview(value)[0]
-        return marker >> 4 == 8 or marker in b"\xde\xdf"
+        if marker >> 4 == 8 or marker in b"\xde\xdf":
+            return "map"
+        if marker in b"\xc4\xc5\xc6":
+            return "bytes"
+        return "extension" if marker in b"\xc7\xc8\xc9\xd4\xd5\xd6\xd7\xd8" else "plain"
 
-    def is_bytes(self, value: msgspec.Raw) -> bool:
-        return memoryview(value)[0] in b"\xc4\xc5\xc6"
+    def request_limit(self, settings: Settings) -> int:
+        return settings.max_request_bytes
 
-    def request_limit(self, limits: Limits) -> int:
-        return limits.max_request_bytes
+    def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
+        return len(body) > most and has_more_plain_bytes(body, most)
 
-    def check_reply(self, job: Job, limits: Limits) -> None:
-        size = job.output_size * job.dtype.itemsize
-        if size > (limit := min(limits.max_reply_bytes, wire.MOST_TENSOR_BYTES)):
+    def reply_bytes(self, job: Job, settings: Settings) -> int:
+        size = job.output_bytes
+        if size > (limit := min(settings.max_reply_bytes, wire.MOST_TENSOR_BYTES)):
             raise TooLargeError(f"the reply would have {size:,} bytes; the limit is {limit:,}")
+        return size
 
-    def respond(self, tensors: Mapping[str, NDArray[Any]]) -> Response:
-        return TensorResponse(wire.Body(tensors))
+    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
+        return wire.Body(tensors).parts
 
 
 class Json:
-    name = "UTF-8 JSON"
+    name, media_type = "UTF-8 JSON", JSON
 
-    def decode(self, data: memoryview | msgspec.Raw, kind: Any) -> Any:
+    def decode(self, data: bytes | memoryview | msgspec.Raw, kind: Any) -> Any:
         # Windows editors and PowerShell start their files with a byte order mark.
-        return msgspec.json.decode(bytes(data).removeprefix(codecs.BOM_UTF8), type=kind)
+        view, mark = memoryview(data), codecs.BOM_UTF8
+        return msgspec.json.decode(view[len(mark) * (view[: len(mark)] == mark) :], type=kind)
 
-    def is_map(self, value: msgspec.Raw) -> bool:
-        return memoryview(value)[0] == ord("{")
+    def form(self, value: msgspec.Raw) -> Form:
+        return "map" if memoryview(value)[0] == ord("{") else "plain"
 
-    def is_bytes(self, value: msgspec.Raw) -> bool:
-        return False
+    def request_limit(self, settings: Settings) -> int:
+        return min(settings.max_request_bytes, settings.max_json_bytes)
 
-    def request_limit(self, limits: Limits) -> int:
-        return min(limits.max_request_bytes, limits.max_json_bytes)
+    def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
+        return len(body) > most
 
-    def check_reply(self, job: Job, limits: Limits) -> None:
+    def reply_bytes(self, job: Job, settings: Settings) -> int:
         if job.dtype.kind == "c":
             detail = "JSON carries no complex tensors; use msgpack"
             raise InvalidArgumentError(detail, next(iter(job.inputs)))
         # The text's length is not known beforehand, so a number counts as 8 bytes.
-        if job.output_size > (most := min(limits.max_reply_bytes, limits.max_json_bytes) // 8):
+        if job.output_size > (most := min(settings.max_reply_bytes, settings.max_json_bytes) // 8):
             detail = f"the reply would have {job.output_size:,} numbers; JSON takes {most:,}"
             raise TooLargeError(f"{detail}, so use msgpack")
+        return job.output_size * JSON_NUMBER_BYTES
 
-    def respond(self, tensors: Mapping[str, NDArray[Any]]) -> Response:
+    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
         reply = {
-            name: {"dtype": NAMES[array.dtype], "shape": array.shape, "data": _json_numbers(array)}
+            name: {"dtype": NAMES[array.dtype], "shape": array.shape, "data": _json_list(array)}
             for name, array in tensors.items()
         }
-        return Response(msgspec.json.encode(reply), media_type=JSON)
+        return [msgspec.json.encode(reply)]
 
 
-def _json_numbers(array: NDArray[Any]) -> object:
-    if array.dtype.kind == "i":
-        return array.reshape(-1).tolist()
-    values = array.reshape(-1).astype(np.float64)
+def _json_list(array: NDArray[Any]) -> msgspec.Raw:
+    flat, step = array.reshape(-1), JSON_NUMBERS_AT_ONCE
+    pieces = (_json_numbers(flat[start : start + step]) for start in range(0, len(flat), step))
+    return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(each)[1:-1] for each in pieces))
+
+
+def _json_numbers(flat: NDArray[Any]) -> object:
+    if flat.dtype.kind == "i":
+        return flat.tolist()
+    values = flat.astype(np.float64)
     numbers = values.astype(object)
     for spelling, value in NON_FINITE.items():
         numbers[np.isnan(values) if np.isnan(value) else values == value] = spelling

@@ -1,65 +1,56 @@
-"""Runs jobs on the device without holding up the event loop."""
+"""Runs jobs on the device without holding up the event loop, or one another while one compiles."""
 
 import asyncio
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from gradserve_kernels.devices import Device
-from gradserve_kernels.job import Array, Job
-from gradserve_service.buffers import BufferPool
-from gradserve_service.tracing import Stopwatch
+import anyio
+
+from gradserve_kernels.compiling import NotCompiledError, this_thread
 
 Result = TypeVar("Result")
 
-# Work on no more than this takes less time than handing it to a thread and back.
-TINY_BYTES = 8 * 1024
-MOST_REMEMBERED = 4096
-
 
 class Executor:
-    def __init__(self, device: Device, pool: BufferPool) -> None:
-        self._device, self._pool = device, pool
-        self._threads = ThreadPoolExecutor(device.workers, "gradserve-device")
-        self._on_threads = 0
-        self._compiled: set[Hashable] = set()
+    def __init__(self, workers: int) -> None:
+        self._workers = ThreadPoolExecutor(workers, "gradserve-device", _forbid_compiling)
+        self._compiler = ThreadPoolExecutor(1, "gradserve-compiler")
+        self._submitted: set[Future[Any]] = set()
 
-    async def answer(
-        self,
-        size: int,
-        check: Callable[[], Job],
-        respond: Callable[[dict[str, Array]], Result],
-        stopwatch: Stopwatch,
-    ) -> Result:
-        """Checks a request of `size` bytes, runs its job, and responds with the gradients."""
-        early = check() if size <= TINY_BYTES else None
+    @property
+    def waiting(self) -> int:
+        return sum(not (each.running() or each.done()) for each in self._submitted)
 
-        def work() -> Result:
-            stopwatch.end("queue")
-            job = early or check()
-            gradients = {
-                name: self._pool.array(shape, job.dtype) for name, shape in job.outputs.items()
-            }
-            stopwatch.phases |= self._device.run_from_host(job, gradients)
-            return respond(gradients)
-
-        is_tiny = early and early.output_size * early.dtype.itemsize <= TINY_BYTES
-        kind = _kind(early) if early and is_tiny else None
-        # Only what has run before needs no compiler, and only an idle device answers at once.
-        if kind in self._compiled and not self._on_threads:
-            return work()
-        self._on_threads += 1
+    def run_here(self, work: Callable[[], Result]) -> Result | None:
+        """None if it needs a kernel that is not compiled yet."""
+        _forbid_compiling()
         try:
-            result = await asyncio.wrap_future(self._threads.submit(work))
+            return work()
+        except NotCompiledError:
+            return None
         finally:
-            self._on_threads -= 1
-        if kind is not None:
-            if len(self._compiled) >= MOST_REMEMBERED:
-                self._compiled.clear()
-            self._compiled.add(kind)
-        return result
+            this_thread.may_compile = True
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        """If this is cancelled, work that has not started never does."""
+        with suppress(NotCompiledError):
+            return await self._run_on(self._workers, work)
+        return await self._run_on(self._compiler, work)
+
+    async def _run_on(self, threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+        future = threads.submit(work)
+        self._submitted.add(future)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            self._submitted.remove(future)
+            # Work that has started still uses the memory that its request is about to give up.
+            if not (future.done() or future.cancel()):
+                with anyio.CancelScope(shield=True), suppress(Exception):
+                    await asyncio.wrap_future(future)
 
 
-def _kind(job: Job) -> Hashable:
-    """Jobs of one kind use the same kernels."""
-    return job.family, job.spec, *job.outputs, *(array.dtype for array in job.inputs.values())
+def _forbid_compiling() -> None:
+    this_thread.may_compile = False

@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import NoReturn
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from gradserve.wire import PROBLEM
 from gradserve_core.errors import GradserveError, quote
 
-RETRY_AFTER_SECONDS = 1
+_HEADERS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.REQUEST_TIMEOUT: {"Connection": "close"},
+    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
+}
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
@@ -23,26 +28,24 @@ class Problem(msgspec.Struct, omit_defaults=True):
     field: str | msgspec.UnsetType = msgspec.UNSET
 
 
-def problem_response(error: GradserveError, headers: Mapping[str, str] | None = None) -> Response:
+def problem_response(error: GradserveError) -> Response:
     status = HTTPStatus(error.status or 500)
     field = msgspec.UNSET if error.field is None else error.field
     problem = Problem(status.phrase, status.value, error.code, error.detail, field)
-    if status == HTTPStatus.SERVICE_UNAVAILABLE:
-        headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+    headers = error.headers if isinstance(error, _UnroutedError) else _HEADERS.get(status)
     return Response(msgspec.json.encode(problem), status, headers, PROBLEM)
 
 
-def add_handlers(app: FastAPI) -> None:
-    @app.exception_handler(GradserveError)
-    async def refused(request: Request, error: GradserveError) -> Response:
-        return problem_response(error)
+class _UnroutedError(GradserveError):
+    headers: Mapping[str, str] | None
 
-    @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, exception: HTTPException) -> Response:
-        path = quote(request.scope["path"])
-        allowed = (exception.headers or {}).get("Allow")
-        hint = f"use {allowed}" if allowed else "/docs lists the routes"
-        error = GradserveError(f"there is no {request.method} {path}; {hint}")
-        error.status = exception.status_code
-        error.code = HTTPStatus(exception.status_code).name.lower()
-        return problem_response(error, exception.headers)
+
+async def refuse_unrouted(request: Request, exception: Exception) -> NoReturn:
+    """FastAPI's handler for the errors of its own routing."""
+    assert isinstance(exception, HTTPException)
+    allowed = (exception.headers or {}).get("Allow")
+    hint = f"use {allowed}" if allowed else "/docs lists the routes"
+    error = _UnroutedError(f"there is no {request.method} {quote(request.scope['path'])}; {hint}")
+    error.status, error.headers = exception.status_code, exception.headers
+    error.code = HTTPStatus(exception.status_code).name.lower()
+    raise error

@@ -1,13 +1,48 @@
-"""What an operator can set."""
+"""What an operator can set of the service, wherever it listens. Each field becomes a flag."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+GIB = 2**30
+
+
+def _setting(default: object, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
 
 
 @dataclass(frozen=True)
-class Limits:
-    """In bytes."""
+class Settings:
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N. Only auto falls back to the CPU.")
+    warm: str = _setting("float32,float64", "The dtypes to compile for at the start, or none.")
+    max_request_bytes: int = _setting(2 * GIB, "The largest request body.")
+    max_reply_bytes: int = _setting(2 * GIB, "The most tensor bytes in a reply.")
+    max_json_bytes: int = _setting(16 * 2**20, "The most JSON, or number lists.")
+    # Left at 0, these two are set from the machine when the device is opened.
+    max_host_bytes: int = _setting(0, "For bodies and replies. [default: a quarter of memory]")
+    max_device_bytes: int = _setting(0, "For computing. [default: 80% of the GPU's free memory]")
+    max_in_flight: int = _setting(256, "The most requests that are served or wait at once.")
+    queue_seconds: float = _setting(10.0, "The longest wait for memory.")
+    stall_seconds: float = _setting(30.0, "The longest that a client may take over 512 KiB.")
+    trim_seconds: float = _setting(60.0, "Give cached memory back after this long without work.")
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
 
-    max_request_bytes: int = 2 * 2**30
-    max_reply_bytes: int = 2 * 2**30
-    max_json_bytes: int = 16 * 2**20
-    max_pool_bytes: int = 4 * 2**30
+    @property
+    def limits(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name.startswith("max_")}
+
+
+@dataclass(frozen=True)
+class Listening:
+    """What only a single server has."""
+
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8000, "The port to listen on; 0 takes a free one.")
+    uds: str = _setting("", "Listen on this Unix socket instead.")
+    allow_no_keys: bool = _setting(False, "Listen beyond loopback without GRADSERVE_API_KEYS.")
+    tls_cert: str = _setting("", "Speak HTTPS, with this PEM certificate chain.")
+    tls_key: str = _setting("", "Its private key, if that is in another file.")
+    tls_client_ca: str = _setting("", "Admit only clients certified by these PEM authorities.")
+    # Longer than clients and proxies keep an idle connection, so that they are the ones to close.
+    keep_alive_seconds: float = _setting(75.0, "Close a connection that is idle this long.")
+    drain_seconds: float = _setting(20.0, "Exit at most this long after SIGTERM.")
+    log_level: str = _setting("info", "debug, info, warning or error.")

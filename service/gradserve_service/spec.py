@@ -10,13 +10,19 @@ from gradserve.wire import MSGPACK, PROBLEM
 from gradserve_core.dtypes import MAX_RANK, SPELLINGS
 from gradserve_core.errors import (
     BusyError,
+    DeviceLostError,
+    DrainingError,
+    GradserveError,
     InvalidArgumentError,
     MalformedBodyError,
+    StalledError,
     TooLargeError,
+    UnauthorizedError,
     UnsupportedMediaTypeError,
 )
 from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.job import Op
+from gradserve_service.access import is_open
 from gradserve_service.encodings import JSON
 from gradserve_service.parameters import Parameter, parameters_of
 from gradserve_service.problems import Problem
@@ -30,10 +36,14 @@ JSON. Open one below and press Execute to run its example.
 """
 ERRORS = (
     MalformedBodyError,
+    UnauthorizedError,
+    StalledError,
     TooLargeError,
     UnsupportedMediaTypeError,
     InvalidArgumentError,
     BusyError,
+    DrainingError,
+    DeviceLostError,
 )
 REPLY_HEADERS = {
     "X-Request-ID": {"description": "The caller's, or a new one.", "schema": {"type": "string"}},
@@ -59,28 +69,40 @@ def describe(op: Op) -> dict[str, Any]:
         "headers": REPLY_HEADERS,
         "content": {JSON: {"schema": reply}, MSGPACK: {"schema": reply}},
     }
-    problems = {
-        error.status: {
-            "description": f"`{error.code}`: {error.__doc__}",
-            "content": {PROBLEM: {"schema": _ref("Problem")}},
-        }
-        for error in ERRORS
-    }
     return {
         "name": f"{op.name}_grad",
         "summary": f"{op.name}'s gradient",
         "description": inspect.getdoc(op.check),
         "tags": ["gradients"],
-        "responses": {200: gradients, **problems},
+        "responses": {200: gradients, **problems(*ERRORS)},
         "openapi_extra": {"requestBody": {"required": True, "content": content}},
     }
 
 
-def add_shared_schemas(app: FastAPI) -> None:
+def problems(*errors: type[GradserveError]) -> dict[int | str, Schema]:
+    """The responses that stand for these errors."""
+    return {
+        status or 500: {
+            "description": " ".join(
+                f"`{e.code}`: {e.__doc__}" for e in errors if e.status == status
+            ),
+            "content": {PROBLEM: {"schema": _ref("Problem")}},
+        }
+        for status in dict.fromkeys(error.status for error in errors)
+    }
+
+
+def add_shared_parts(app: FastAPI) -> None:
     """Call it once all routes stand: FastAPI keeps the document that it makes here."""
     numbers = [{"type": "number"}, {"enum": list(NON_FINITE)}]
     raw_bytes = {"type": "string", "format": "binary", "description": "msgpack's bin."}
-    app.openapi()["components"]["schemas"] |= {
+    document = app.openapi()
+    key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
+    document["components"]["securitySchemes"] = {"key": key}
+    for path, operations in document["paths"].items():
+        for operation in () if is_open(path) else operations.values():
+            operation["security"] = [{"key": []}, {}]
+    document["components"]["schemas"] |= {
         "Problem": msgspec.json.schema(Problem)["$defs"]["Problem"],
         "Numbers": {
             "description": "A number, or a flat or nested list of them.",

@@ -1,1 +1,1 @@
-"""What CUDA kernels share: headers, launch planning, compilation. Only `runtime` needs a GPU."""
+"""What CUDA kernels share. `gpu`, `runtime` and `reduce` need a GPU; the planning does not."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradserve_kernels.compiling import compiling
 from gradserve_kernels.cpu.numeric import flat, flat_input, narrow, times, wide_dtype, widen
 from gradserve_kernels.cpu.threads import in_parallel, kernel
 from gradserve_kernels.job import Array
@@ -33,10 +34,12 @@ def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
     spans = np.empty((2, slabs if tiles > 1 else 0, tiles, stride), wide_dtype(x.dtype))
     arguments = (flat_input(x), flat_input(out_grad), flat(x_grad), spans, cut, *scan[1:])
     work = _side_by_side if width >= FEWEST_COLUMNS else _one_by_one
-    if tiles > 1:
-        in_parallel(work, items, x.size, *arguments, False)
-        _spans_to_carries(spans)
-    in_parallel(work, items, x.size, *arguments, True)
+    with compiling(work, x.dtype):
+        if tiles > 1:
+            in_parallel(work, items, x.size, *arguments, False)
+            with compiling(_spans_to_carries, spans.dtype):
+                _spans_to_carries(spans)
+        in_parallel(work, items, x.size, *arguments, True)
 
 
 @kernel

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import DTYPES, NAMES, DType
+from gradserve_core.dtypes import NAMES, DType
 from gradserve_kernels.cuda.launch import (
     Kernel,
     Launch,
@@ -68,18 +68,17 @@ def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limit
     return Plan(regime, tiling, fields, launches, stages, *_span_kernels(dtype), tuple(scratch))
 
 
-def all_kernels() -> Iterator[Kernel]:
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
     """Every kernel that `plan` can choose."""
-    for dtype in DTYPES:
-        yield from _span_kernels(dtype)
-        for access, by_size in SHARES.items():
-            shares = by_size.get(dtype.itemsize, [])
-            for regime, names in _TILE_KERNELS.items():
-                cuts = access != "VECTORS" or dtype.itemsize == 2
-                cuts &= regime != "walk" or _walks(dtype)
-                for share in shares if regime == "whole" else shares[-1:] * cuts:
-                    tile = tile_type(NAMES[dtype], access, share)
-                    yield from (Kernel(SOURCE, f"{name}<{tile}>") for name in names)
+    yield from _span_kernels(dtype)
+    for access, by_size in SHARES.items():
+        shares = by_size.get(dtype.itemsize, [])
+        for regime, names in _TILE_KERNELS.items():
+            cuts = access != "VECTORS" or dtype.itemsize == 2
+            cuts &= regime != "walk" or _walks(dtype)
+            for share in shares if regime == "whole" else shares[-1:] * cuts:
+                tile = tile_type(NAMES[dtype], access, share)
+                yield from (Kernel(SOURCE, f"{name}<{tile}>") for name in names)
 
 
 _TILE_KERNELS: dict[Regime, tuple[str, ...]] = {

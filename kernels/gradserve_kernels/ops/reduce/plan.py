@@ -56,24 +56,25 @@ def plan(name: str, axes: tuple[Axis, ...], dtype: DType, aligned: bool, limits:
     return _apply(rule, axes, size, layout.vectors, cut)
 
 
-def all_kernels() -> Iterator[Kernel]:
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
     """Every kernel that `plan` can choose."""
     for name, dtypes in (LOCAL_RULES | SUMMED_RULES).items():
-        for dtype in dtypes:
-            element, size = NAMES[dtype], dtype.itemsize
-            rule = f"{name}<{element}>"
-            yield from (
-                Kernel(SOURCE, f"apply_summaries<{rule}, {run}>")
-                for run in (streaming_run(size, True), streaming_run(size, False))
-            )
-            if name in LOCAL_RULES:
-                continue
-            staged = scan_tiling.SHARES["STAGED"][size]
-            tiles = [scan_tiling.tile_type(element, "STAGED", share) for share in staged]
-            for vectors in (False, True):
-                yield from cut_kernels(SOURCE, rule, streaming_run(size, vectors))
-                tiles += [share.tile_type(element) for share in shares(size, vectors)]
-            yield from (Kernel(SOURCE, f"whole_lanes<{rule}, {tile}>") for tile in tiles)
+        if dtype not in dtypes:
+            continue
+        element, size = NAMES[dtype], dtype.itemsize
+        rule = f"{name}<{element}>"
+        yield from (
+            Kernel(SOURCE, f"apply_summaries<{rule}, {run}>")
+            for run in (streaming_run(size, True), streaming_run(size, False))
+        )
+        if name in LOCAL_RULES:
+            continue
+        staged = scan_tiling.SHARES["STAGED"][size]
+        tiles = [scan_tiling.tile_type(element, "STAGED", share) for share in staged]
+        for vectors in (False, True):
+            yield from cut_kernels(SOURCE, rule, streaming_run(size, vectors))
+            tiles += [share.tile_type(element) for share in shares(size, vectors)]
+        yield from (Kernel(SOURCE, f"whole_lanes<{rule}, {tile}>") for tile in tiles)
 
 
 def _staged(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import DTYPES, MAX_RANK, NAMES, DType
+from gradserve_core.dtypes import MAX_RANK, NAMES, DType
 from gradserve_kernels.cuda.grid import Grid, divisor, flat_grid, in_vectors, streaming_run
 from gradserve_kernels.cuda.launch import BITS, VECTOR_BYTES, Kernel, Launch, Limits, int64_struct
 from gradserve_kernels.cuda.reduce_tiling import (
@@ -88,15 +88,14 @@ def plan_gathering(
     return Gathering(start, launch, layout.lanes, cut)
 
 
-def all_kernels() -> Iterator[Kernel]:
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
     """Every kernel that the plans can choose."""
-    for dtype in DTYPES:
-        element, size = NAMES[dtype], dtype.itemsize
-        names = [f"sum_whole_lanes<{share.tile_type(element)}>" for share in shares(size, False)]
-        for run in (streaming_run(size, True), streaming_run(size, False)):
-            names += [f"{name}<{BITS[size]}, {run}>" for name in ("clear_window", "copy_window")]
-        yield from (Kernel(SOURCE, name) for name in (*names, f"narrow_sums<{element}>"))
-        yield from cut_kernels(SOURCE, f"WideSum<{element}>", streaming_run(size, False))
+    element, size = NAMES[dtype], dtype.itemsize
+    names = [f"sum_whole_lanes<{share.tile_type(element)}>" for share in shares(size, False)]
+    for run in (streaming_run(size, True), streaming_run(size, False)):
+        names += [f"{name}<{BITS[size]}, {run}>" for name in ("clear_window", "copy_window")]
+    yield from (Kernel(SOURCE, name) for name in (*names, f"narrow_sums<{element}>"))
+    yield from cut_kernels(SOURCE, f"WideSum<{element}>", streaming_run(size, False))
 
 
 def _merged_slices(assignment: Assignment) -> tuple[list[int], list[range]]:

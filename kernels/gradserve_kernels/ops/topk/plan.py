@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from gradserve_core.dtypes import DType
 from gradserve_kernels.cuda.grid import FLAT_THREADS, divisor
 from gradserve_kernels.cuda.launch import BITS, Kernel, Launch, int64_struct, round_up
 from gradserve_kernels.lanes import Lanes, ceil_div
@@ -61,10 +62,10 @@ def plan(lanes: Lanes, k: int, itemsize: int, index_size: int) -> Plan:
     return Plan(checking, bitmap_bytes, write, scatter, tiles)
 
 
-def all_kernels() -> Iterator[Kernel]:
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
     """Every kernel that `plan` can choose."""
-    for itemsize in (2, 4, 8):
-        yield from (*_kernels(itemsize, 4), *_kernels(itemsize, 8))
+    if dtype.kind != "c":
+        yield from (*_kernels(dtype.itemsize, 4), *_kernels(dtype.itemsize, 8))
 
 
 def _kernels(itemsize: int, index_size: int) -> list[Kernel]:

@@ -1,0 +1,176 @@
+"""One GPU as a device: opening it, moving tensors to and from it, its memory and its faults."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gradserve_core.errors import DeviceLostError
+from gradserve_kernels.cuda.launch import Kernel
+from gradserve_kernels.cuda.runtime import compiled
+from gradserve_kernels.devices import DeviceUnavailableError
+from gradserve_kernels.job import Array, Job
+
+OLDEST_ARCHITECTURE = 75
+# The runtime's and the driver's code alike.
+OUT_OF_MEMORY = 2
+# For the pool's rounding and for the scratch of small jobs, which claims do not count.
+POOL_SLACK = 32 * 2**20
+# Up to this many bytes, timing a job with CUDA's events takes longer than the job.
+UNTIMED_BYTES = 64 * 1024
+PHASES = ("upload", "compute", "download")
+_CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+
+
+class Gpu:
+    backend = "cuda"
+    # One each to upload, compute and download, and one to prepare meanwhile.
+    workers = 4
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}"
+        self.description: str = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+        self._per_thread = threading.local()
+        self._pool = cupy.get_default_memory_pool()
+
+    def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
+        with cupy.cuda.Device(self.index):
+            outputs = job.allocate(cupy.empty, into)
+            job.run("cuda", {name: _place(array) for name, array in job.inputs.items()}, outputs)
+        return outputs
+
+    def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+        with self._selected():
+            try:
+                return self._round_trip(job, outputs)
+            except cupy.cuda.memory.OutOfMemoryError:
+                pass
+            # The job's first tensors may have split cached blocks, which then cannot be given up.
+            self._pool.free_all_blocks()
+            return self._round_trip(job, outputs)
+
+    def _round_trip(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+        is_timed = job.device_bytes > UNTIMED_BYTES
+        mark = _event if is_timed else perf_counter
+        with self.thread_stream() as stream:
+            try:
+                marks = [mark()]
+                inputs = {name: _place(array) for name, array in job.inputs.items()}
+                marks.append(mark())
+                results = job.allocate(cupy.empty, {})
+                job.run("cuda", inputs, results)
+                marks.append(mark())
+                for name, result in results.items():
+                    if result.size:
+                        result.data.copy_to_host_async(outputs[name].ctypes.data, result.nbytes)
+                marks.append(mark())
+            finally:
+                # After an error too: the caller will reuse memory that a copy may be reading.
+                stream.synchronize()
+        return {
+            phase: cupy.cuda.get_elapsed_time(start, end) / 1000 if is_timed else end - start
+            for phase, (start, end) in zip(PHASES, pairwise(marks), strict=True)
+        }
+
+    def thread_stream(self) -> Any:
+        """Each thread has its own, so that their copies and kernels overlap."""
+        if not hasattr(self._per_thread, "stream"):
+            self._per_thread.stream = cupy.cuda.Stream(non_blocking=True)
+        return self._per_thread.stream
+
+    def compile(self, kernels: Iterable[Kernel]) -> None:
+        def compile_one(kernel: Kernel) -> None:
+            with self._selected():
+                compiled(kernel)
+
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "gradserve-warm") as threads:
+            list(threads.map(compile_one, kernels))
+
+    def host_memory(self, size: int) -> Array:
+        """Pinned, and not from CuPy's pool, which rounds up to a power of two and has no bound."""
+        with self._selected():
+            memory = cupy.cuda.PinnedMemory(size)
+        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
+
+    def free_memory(self) -> int:
+        with self._selected():
+            return int(cupy.cuda.runtime.memGetInfo()[0])
+
+    def limit_memory(self, size: int) -> None:
+        with self._selected():
+            self._pool.set_limit(size + POOL_SLACK)
+
+    def held_memory(self) -> int:
+        with self._selected():
+            return int(self._pool.total_bytes())
+
+    def trim_memory(self) -> None:
+        with self._selected():
+            self._pool.free_all_blocks()
+
+    def check(self) -> None:
+        # A fault that spoils the context is the answer to every later call; any other is told once.
+        try:
+            with cupy.cuda.Device(self.index):
+                cupy.cuda.Stream.null.synchronize()
+        except _CUDA_ERRORS as error:
+            raise DeviceLostError(f"the server's GPU has failed: {error}") from error
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        try:
+            with cupy.cuda.Device(self.index):
+                yield
+        except _CUDA_ERRORS as error:
+            if error.status == OUT_OF_MEMORY:
+                raise MemoryError(str(error)) from error
+            self.check()
+            raise
+
+
+def _event() -> Any:
+    event = cupy.cuda.Event()
+    event.record()
+    return event
+
+
+def open_gpu(index: int) -> Gpu:
+    """A GPU that has been seen to compile and load a kernel."""
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise DeviceUnavailableError(f"CUDA finds no usable driver or GPU ({error})") from error
+    if index >= count:
+        raise DeviceUnavailableError(f"there is no GPU {index}; CUDA counts {count}, from 0")
+    try:
+        with cupy.cuda.Device(index) as device:
+            if int(device.compute_capability) < OLDEST_ARCHITECTURE:
+                found = f"sm_{device.compute_capability}"
+                raise DeviceUnavailableError(f"GPU {index} is {found}; the least is sm_75")
+            cupy.RawKernel('extern "C" __global__ void probe() {}', "probe").compile()
+    except (RuntimeError, OSError, ImportError) as error:
+        raise DeviceUnavailableError(f"GPU {index} cannot load a kernel ({error})") from error
+    return Gpu(index)
+
+
+def _place(array: Array) -> Array:
+    if isinstance(array, np.ndarray):
+        placed = cupy.empty(array.shape, array.dtype)
+        if array.size:
+            # Pageable memory is staged before this returns; pinned memory must outlive the copy.
+            host = np.ascontiguousarray(array)
+            placed.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+        return placed
+    if array.flags.c_contiguous:
+        return array
+    # As integers, a copy needs neither the half-precision headers nor their compile time.
+    bits = array.view(np.uint16) if array.itemsize == 2 else array
+    return cupy.ascontiguousarray(bits).view(array.dtype)

@@ -1,0 +1,121 @@
+"""Reads the fields of one request: options, and tensors in any of their forms."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+import anyio.from_thread
+import anyio.to_process
+import msgspec
+import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
+
+from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError, TooLargeError, quote
+from gradserve_core.operands import NON_FINITE, from_numbers
+from gradserve_service.encodings import Encoding
+
+TENSOR_LAYOUT = 'a tensor is {"dtype": "float32", "shape": [2, 3], "data": bytes or numbers}'
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
+ABSENT = Raw()
+# Decoding more than this at once would hold the GIL, and so every request, for too long.
+MOST_IN_PROCESS = 256 * 1024
+
+
+class _TensorMap(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: Raw
+    data: Raw
+    shape: Raw = ABSENT
+    pad: Raw = ABSENT
+
+
+class FieldReader:
+    """All but tensors' raw bytes become Python objects on the way, so those are limited."""
+
+    def __init__(self, encoding: Encoding, most_plain_bytes: int) -> None:
+        self._encoding = encoding
+        self._limit = self._left = most_plain_bytes
+
+    def option(self, field: str, raw: Raw, kind: Any = Any, part: str = "") -> Any:
+        if len(raw) > MOST_IN_PROCESS:
+            detail = f"{field}{part} has {len(raw):,} bytes; the most is {MOST_IN_PROCESS:,}"
+            raise TooLargeError(detail, field)
+        return _decode(self._encoding, field, raw, kind, part)
+
+    def tensors(self, given: Mapping[str, Raw]) -> dict[str, NDArray[Any]]:
+        """Bare numbers take the dtype of the first typed tensor but `indices` and `out`."""
+        tensors, bare = {}, {}
+        for name, raw in given.items():
+            if (form := self._encoding.form(raw)) == "map":
+                tensors[name] = self._typed(name, raw)
+            elif form == "plain":
+                bare[name] = raw
+            else:
+                what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
+                raise InvalidArgumentError(f"{name} is {what}; {TENSOR_LAYOUT}", name)
+        lenders = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
+        shared = lenders[0] if lenders else np.dtype("f8")
+        for name, raw in bare.items():
+            dtype = {"indices": np.dtype("i8"), "out": np.dtype("f8")}.get(name, shared)
+            tensors[name] = self._numbers(name, raw, dtype)
+        return tensors
+
+    def _typed(self, field: str, raw: Raw) -> NDArray[Any]:
+        parts: _TensorMap = _decode(self._encoding, field, raw, _TensorMap)
+        name = self.option(field, parts.dtype, str, "'s dtype")
+        if (dtype := SPELLINGS.get(name)) is None:
+            raise unsupported_dtype(field, name)
+        shape = self.option(field, parts.shape, list[int], "'s shape") if len(parts.shape) else None
+        if self._encoding.form(parts.data) == "bytes":
+            if shape is None:
+                raise InvalidArgumentError(f"{field} has no shape; {TENSOR_LAYOUT}", field)
+            return _view(field, dtype, shape, self._encoding.decode(parts.data, memoryview))
+        array = self._numbers(field, parts.data, dtype)
+        if shape is None or (wanted := check_shape(field, shape)) == array.shape:
+            return array
+        if array.size != math.prod(wanted) or array.ndim > 1:
+            detail = f"{field}'s data has shape {list(array.shape)}, which does not fill {shape}"
+            raise InvalidArgumentError(detail, field)
+        return array.reshape(wanted)
+
+    def _numbers(self, field: str, raw: Raw, dtype: DType) -> NDArray[Any]:
+        self._left -= len(raw)
+        if self._left < 0:
+            raise too_many_numbers(self._limit, field)
+        if len(raw) <= MOST_IN_PROCESS:
+            return _read_numbers(self._encoding, field, raw, dtype)
+        # A body with this much in it is decoded on one of AnyIO's threads.
+        arguments = (self._encoding, field, bytes(raw), dtype)
+        return anyio.from_thread.run(anyio.to_process.run_sync, _read_numbers, *arguments)
+
+
+def too_many_numbers(limit: int, field: str | None = None) -> TooLargeError:
+    detail = f"number lists may take {limit:,} bytes in all; send {field or 'tensors'} as bytes"
+    return TooLargeError(detail, field)
+
+
+def _read_numbers(encoding: Encoding, field: str, raw: Raw | bytes, dtype: DType) -> NDArray[Any]:
+    numbers = _decode(encoding, field, raw, Any)
+    if isinstance(numbers, str) and numbers not in NON_FINITE:
+        raise InvalidArgumentError(f"{field} is text, {quote(numbers)}; {TENSOR_LAYOUT}", field)
+    return from_numbers(field, numbers, dtype)
+
+
+def _decode(encoding: Encoding, field: str, raw: Raw | bytes, kind: Any, part: str = "") -> Any:
+    try:
+        return encoding.decode(raw, kind)
+    except UNREADABLE as error:
+        detail = f"{field}{part} cannot be read: {str(error)[:120]}"
+        hint = "" if kind is Any else f"; {TENSOR_LAYOUT}"
+        raise InvalidArgumentError(detail + hint, field) from error
+
+
+def _view(field: str, dtype: DType, shape: list[int], data: memoryview) -> NDArray[Any]:
+    """An array over `data`, which need not be aligned."""
+    needed = math.prod(check_shape(field, shape)) * dtype.itemsize
+    if needed != len(data):
+        detail = f"{field} has {len(data):,} bytes, but {NAMES[dtype]} {shape} takes {needed:,}"
+        raise InvalidArgumentError(detail, field)
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -1,0 +1,94 @@
+"""What every request passes: the key check going in; errors, log and metrics coming out."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeAlias
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gradserve_core.errors import GradserveError
+from gradserve_service.access import Keys, is_open
+from gradserve_service.exchange import Exchange
+from gradserve_service.logs import log
+from gradserve_service.metrics import Metrics
+from gradserve_service.problems import problem_response
+
+Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
+
+# Probes and scrapes come every few seconds, and would bury the rest of the log.
+_QUIET_ROUTES = {"live", "ready", "metrics"}
+
+
+class Gate:
+    """`shortcuts` answer POSTs by path. FastAPI's routing would take a third of a small call."""
+
+    def __init__(
+        self, app: ASGIApp, keys: Keys, metrics: Metrics, shortcuts: Mapping[str, Handler]
+    ) -> None:
+        self._app, self._keys, self._metrics, self._shortcuts = app, keys, metrics, shortcuts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        exchange = Exchange(scope, receive, send)
+        try:
+            await self._route(exchange)
+        except Exception as error:
+            refusal = _refusal(error, exchange)
+            exchange.code = refusal.code if refusal else "disconnected"
+            _release_frames(error)
+            if refusal and not exchange.status:
+                await problem_response(refusal)(scope, receive, exchange.send)
+        # By then the reply has left, so its client does not wait for this.
+        asyncio.get_running_loop().call_soon(self._record, exchange)
+
+    async def _route(self, exchange: Exchange) -> None:
+        scope = exchange.scope
+        if not is_open(scope["path"]):
+            exchange.key = self._keys.identify(exchange.headers.get("authorization"))
+        if scope["method"] == "POST" and (handler := self._shortcuts.get(scope["path"])):
+            await handler(exchange)
+            return
+        inner = {**scope, "exchange": exchange}
+        try:
+            await self._app(inner, exchange.receive, exchange.send)
+        finally:
+            exchange.route = getattr(inner.get("route"), "name", exchange.route)
+            del inner["exchange"]
+
+    def _record(self, exchange: Exchange) -> None:
+        self._metrics.record(exchange)
+        level = logging.DEBUG if exchange.route in _QUIET_ROUTES else logging.INFO
+        if log.isEnabledFor(level):
+            details = {
+                "request_id": exchange.request_id,
+                "route": exchange.route,
+                "status": exchange.status,
+                "code": exchange.code,
+                "key": exchange.key,
+                "client": (exchange.scope.get("client") or [None])[0],
+                "received": exchange.received,
+                "sent": exchange.sent,
+                "ms": {name: round(1000 * n, 3) for name, n in exchange.phases.items()},
+            }
+            log.log(level, "request", extra=details)
+
+
+def _refusal(error: Exception, exchange: Exchange) -> GradserveError | None:
+    if isinstance(error, ClientDisconnect):
+        return None
+    if isinstance(error, GradserveError):
+        return error
+    log.exception("request failed", extra={"request_id": exchange.request_id})
+    return GradserveError("the server failed; its log has this request's id")
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Their tensors would otherwise outlive their claim, until the garbage collector came by."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -1,0 +1,66 @@
+"""Prometheus metrics. Every label's values come from a fixed table."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from gradserve_kernels.compiling import kernels_ready
+from gradserve_service.exchange import Exchange
+from gradserve_service.service import Service
+
+BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "gradserve_requests", "Requests that have ended.", ["route", "code"], registry=registry
+        )
+        self._bytes = Counter("gradserve_bytes", "Bodies' bytes.", ["direction"], registry=registry)
+        self._phases = Histogram(
+            "gradserve_phase_seconds", "Jobs' time.", ["phase"], buckets=BUCKETS, registry=registry
+        )
+
+        def gauge(name: str, about: str, label: str = "", **readers: Callable[[], float]) -> None:
+            family = Gauge(f"gradserve_{name}", about, [label] if label else [], registry=registry)
+            for value, reader in readers.items():
+                (family.labels(value) if label else family).set_function(reader)
+
+        admission, pool = service.admission, service.pool
+        gauge("ready", "1 while /health/ready passes.", now=lambda: service.lifecycle.is_ready)
+        gauge("in_flight", "Requests served or waiting.", now=lambda: admission.in_flight)
+        gauge("kernels", "Kernels compiled or loaded from disk.", now=kernels_ready)
+        gauge(
+            "queued",
+            "Requests that wait.",
+            "for",
+            memory=lambda: admission.waiting,
+            worker=lambda: service.executor.waiting,
+        )
+        gauge(
+            "host_bytes",
+            "Memory for bodies and replies; pinned on a GPU.",
+            "kind",
+            budget=lambda: admission.budget.host,
+            claimed=lambda: admission.claimed.host,
+            held=lambda: pool.held,
+            lent=lambda: pool.lent,
+        )
+        gauge(
+            "device_bytes",
+            "Memory for computing.",
+            "kind",
+            budget=lambda: admission.budget.device,
+            claimed=lambda: admission.claimed.device,
+            held=service.device.held_memory,
+        )
+
+    def record(self, exchange: Exchange) -> None:
+        self._requests.labels(exchange.route, exchange.code).inc()
+        self._bytes.labels("received").inc(exchange.received)
+        self._bytes.labels("sent").inc(exchange.sent)
+        if "compute" in exchange.phases:
+            for phase, seconds in exchange.phases.items():
+                self._phases.labels(phase).observe(seconds)

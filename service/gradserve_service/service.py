@@ -1,0 +1,106 @@
+"""The parts of a running service, and their upkeep."""
+
+import asyncio
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+
+from gradserve_core.dtypes import NAMES, SPELLINGS, DType
+from gradserve_core.errors import DeviceLostError, quote
+from gradserve_kernels.compiling import kernels_ready
+from gradserve_kernels.devices import Device, DeviceUnavailableError, open_device
+from gradserve_kernels.ops.cumprod import cumprod
+from gradserve_kernels.warming import warm
+from gradserve_service.admission import Admission
+from gradserve_service.buffers import BufferPool
+from gradserve_service.executor import Executor
+from gradserve_service.lifecycle import Lifecycle
+from gradserve_service.logs import log
+from gradserve_service.settings import Settings
+
+UPKEEP_SECONDS = 1
+# A container's limit, under cgroups 2 and 1.
+MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class StartError(Exception):
+    """The service cannot start as it was asked to."""
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self._warm_dtypes = _dtypes(settings.warm)
+        self.device = device = _working_device(settings.device)
+        quarter, free = _machine_memory() // 4, device.free_memory()
+        self.settings = settings = replace(
+            settings,
+            max_host_bytes=settings.max_host_bytes or quarter,
+            max_device_bytes=settings.max_device_bytes or (free * 4 // 5 if free else quarter),
+        )
+        device.limit_memory(settings.max_device_bytes)
+        self.pool = BufferPool(device.host_memory, settings.max_host_bytes)
+        self.admission, self.executor = Admission(settings), Executor(device.workers)
+        self.lifecycle = Lifecycle()
+        self.last_worked = monotonic()
+        log.info(f"Computing on {device.name} ({device.description})", extra=settings.limits)
+
+    async def keep_up(self) -> None:
+        try:
+            await self._warm_up()
+            while True:
+                await asyncio.sleep(min(UPKEEP_SECONDS, self.settings.trim_seconds))
+                if not self.admission.in_flight:
+                    await asyncio.to_thread(self._tend_while_idle)
+        except DeviceLostError as error:
+            self.lifecycle.lose_device(error.detail)
+
+    async def _warm_up(self) -> None:
+        start = monotonic()
+        try:
+            await asyncio.to_thread(warm, self.device, self._warm_dtypes)
+        except DeviceLostError:
+            raise
+        except Exception:
+            log.exception("warming up failed; kernels will compile on first use")
+        self.lifecycle.is_warm = True
+        details = {"kernels": kernels_ready(), "seconds": round(monotonic() - start, 2)}
+        log.info("ready", extra=details)
+
+    def _tend_while_idle(self) -> None:
+        self.device.check()
+        if monotonic() - self.last_worked > self.settings.trim_seconds:
+            self.pool.trim()
+            self.device.trim_memory()
+
+
+def _dtypes(text: str) -> list[DType]:
+    names = [name.strip() for name in text.split(",") if name.strip() not in ("", "none")]
+    if unknown := [name for name in names if name not in SPELLINGS]:
+        choices = ", ".join(NAMES.values())
+        raise StartError(f"--warm has {quote(unknown[0])}; it takes none, or any of {choices}")
+    return [SPELLINGS[name] for name in names]
+
+
+def _working_device(name: str) -> Device:
+    try:
+        device = open_device(name)
+    except DeviceUnavailableError as error:
+        raise StartError(f"cannot use that device: {error}") from error
+    try:
+        device.run_from_host(cumprod(np.ones(1), np.ones(1), axis=0), {"x_grad": np.empty(1)})
+    except (RuntimeError, OSError, MemoryError) as error:
+        hint = "NUMBA_CACHE_DIR and CUPY_CACHE_DIR say where compiled kernels are written"
+        raise StartError(f"{device.name} cannot run a kernel: {error}; {hint}") from error
+    return device
+
+
+def _machine_memory() -> int:
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)

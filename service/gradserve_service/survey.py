@@ -1,0 +1,35 @@
+"""Measures how much of a msgpack body is not tensors' bytes, before a decoder is let loose on it.
+
+msgspec holds the GIL while it reads, and a body of 2 GiB may be two billion values.
+"""
+
+_PAYLOADS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4}
+_EXTENSIONS = range(0xC7, 0xCA)
+_TEXTS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
+# By marker: the width of the count, and the values to each counted entry.
+_CONTAINERS = {0xDC: (2, 1), 0xDD: (4, 1), 0xDE: (2, 2), 0xDF: (4, 2)}
+# By marker: the bytes that follow it.
+_FIXED = dict(zip(range(0xCA, 0xD9), (4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17), strict=True))
+_FIXED |= {marker: marker - 0xA0 for marker in range(0xA0, 0xC0)}
+
+
+def has_more_plain_bytes(body: memoryview, most: int) -> bool:
+    """Looks at no more than `most` bytes. What is malformed is left for the decoder to name."""
+    at, payload, pending = 0, 0, 1
+    while pending and at < len(body):
+        marker, at, pending = body[at], at + 1, pending - 1
+        if marker in _FIXED:
+            at += _FIXED[marker]
+        elif 0x80 <= marker < 0xA0:
+            pending += (marker & 15) * (2 if marker < 0x90 else 1)
+        elif marker in _CONTAINERS:
+            width, values = _CONTAINERS[marker]
+            pending, at = pending + values * int.from_bytes(body[at : at + width]), at + width
+        elif width := _PAYLOADS.get(marker) or _TEXTS.get(marker, 0):
+            size = int.from_bytes(body[at : at + width])
+            at += width + size + (marker in _EXTENSIONS)
+            payload += size if marker in _PAYLOADS else 0
+        # Each value still to come takes a byte at least.
+        if min(at + pending, len(body)) - payload > most:
+            return True
+    return False

@@ -1,0 +1,118 @@
+"""Streams a request into one buffer and a reply out of its tensors, while the client keeps up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self
+
+import anyio
+import numpy as np
+from starlette.requests import ClientDisconnect
+
+from gradserve import wire
+from gradserve_core.errors import MalformedBodyError, StalledError
+from gradserve_service.connections import Connection
+from gradserve_service.exchange import Exchange
+
+# A socket queues up to 64 KiB without a pause. As a copy, that keeps no reply's buffer alive.
+COPIED_TAIL = 128 * 1024
+LOOKS_PER_STALL = 4
+
+
+class Transfer:
+    """If the client stalls or drops, this block is cancelled, and raises for the cause."""
+
+    def __init__(self, exchange: Exchange, stall_seconds: float) -> None:
+        self._exchange, self._stall_seconds = exchange, stall_seconds
+        self._connection = Connection.of(exchange.scope)
+        self._loop, self._scope = asyncio.get_running_loop(), anyio.CancelScope()
+        self._watcher: asyncio.Future[Any] | None = None
+        self._awaits_client = self._has_stalled = False
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        self._look(0, 0)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._timer.cancel()
+        self._stop_watching()
+        if self._connection:
+            self._connection.abandon_body()
+        self._scope.__exit__(*exception)
+        if not self._scope.cancelled_caught:
+            return
+        if self._has_stalled and not self._exchange.status:
+            pace = f"under {wire.SLICE_BYTES:,} bytes in {self._stall_seconds:g} seconds"
+            raise StalledError(f"the body stopped arriving, or came at {pace}")
+        if self._connection:
+            self._connection.abort()
+        raise ClientDisconnect
+
+    async def read(
+        self, length: int, buffer_for: Callable[[int], Awaitable[memoryview]]
+    ) -> memoryview:
+        """`length` is 0 for a chunked body. `buffer_for` may give more than it is asked for."""
+        buffer, filled, has_more = await buffer_for(length), 0, True
+        while has_more:
+            self._awaits_client = True
+            message = await self._exchange.receive()
+            self._awaits_client = False
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, has_more = message.get("body", b""), message.get("more_body", False)
+            end = filled + len(chunk)
+            if end > len(buffer):
+                outgrown, buffer = buffer[:filled], await buffer_for(end)
+                await anyio.to_thread.run_sync(np.copyto, np.asarray(buffer[:filled]), outgrown)
+                del outgrown
+            buffer[filled:end], filled = chunk, end
+            if self._connection and has_more and filled < length:
+                self._connection.divert(buffer[filled:length])
+                filled = length
+            self._exchange.received = filled
+        if filled < length:
+            # uvicorn's parser skips the body of a request that asks for another protocol.
+            raise MalformedBodyError("the body is missing; send HTTP/1.1 with no Upgrade header")
+        return buffer[:filled]
+
+    def watch(self) -> None:
+        """Once the body is read: from now on, notice at once if the client leaves."""
+        if self._watcher is None:
+            self._watcher = asyncio.ensure_future(self._exchange.receive())
+            self._watcher.add_done_callback(self._on_leaving)
+
+    async def write(self, media_type: str, parts: Sequence[Any], status: int = 200) -> None:
+        self._stop_watching()
+        left, send = sum(map(len, parts)), self._exchange.send
+        headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % left)]
+        self._awaits_client, tail = True, bytearray()
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        for piece in wire.slices(parts):
+            if lent := min(len(piece), max(0, left - COPIED_TAIL)):
+                await send({"type": "http.response.body", "body": piece[:lent], "more_body": True})
+            tail += piece[lent:]
+            left -= len(piece)
+        if len(tail) == COPIED_TAIL:
+            await send({"type": "http.response.body", "body": bytes(tail), "more_body": True})
+            tail.clear()
+        await send({"type": "http.response.body", "body": bytes(tail)})
+
+    def _on_leaving(self, watcher: object) -> None:
+        self._scope.cancel()
+
+    def _stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._watcher.remove_done_callback(self._on_leaving)
+            self._watcher.cancel()
+
+    def _look(self, mark: int, slow_looks: int) -> None:
+        """`mark` is how many bytes had moved when the client was last seen to keep up."""
+        to_come = self._connection.unfilled if self._connection else 0
+        moved = self._exchange.received - to_come + self._exchange.sent
+        if moved - mark >= wire.SLICE_BYTES or not self._awaits_client:
+            mark, slow_looks = moved, 0
+        elif (slow_looks := slow_looks + 1) >= LOOKS_PER_STALL:
+            self._has_stalled = True
+            self._scope.cancel()
+        seconds = self._stall_seconds / LOOKS_PER_STALL
+        self._timer = self._loop.call_later(seconds, self._look, mark, slow_looks)

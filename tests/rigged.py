@@ -1,0 +1,73 @@
+"""The real server, in which a tagged request's number of rows can make its kernel misbehave.
+
+Run as a script, it is that server.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+HANGS, COMPILES_SLOWLY, RUNS_OUT, FAULTS = 5001, 5002, 5003, 5004
+# Every job with this many rows leaves a mark.
+MARKS = 5005
+
+
+@contextmanager
+def rigged_server(*flags):
+    """Yields the server and a folder. Kernels that hang make "held" in it and await "release"."""
+    from servers import running_server
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_server(*flags, command=(sys.executable, __file__), env={"RIG": folder}) as server,
+    ):
+        yield server, Path(folder)
+
+
+def misbehave(rows, backend):
+    from gradserve_core.errors import DeviceLostError
+    from gradserve_kernels.compiling import compiling
+
+    folder = Path(os.environ["RIG"])
+
+    def hang():
+        (folder / "held").touch()
+        while not (folder / "release").exists():
+            time.sleep(0.01)
+
+    if backend == "cuda":
+        import cupy
+    if rows == HANGS:
+        hang()
+    elif rows == COMPILES_SLOWLY:
+        with compiling("a rare kernel"):
+            hang()
+    elif rows == MARKS:
+        (folder / "ran").touch()
+    elif rows == RUNS_OUT:
+        cupy.cuda.Memory(2**45) if backend == "cuda" else np.empty(2**58)
+    elif rows == FAULTS and backend == "cuda":
+        source = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
+        cupy.RawKernel(source, "stray")((1,), (1,), (0,))
+    elif rows == FAULTS:
+        raise DeviceLostError("a CPU has no such fault, so this stands in for one")
+
+
+if __name__ == "__main__":
+    from gradserve_kernels.job import Job
+    from gradserve_service.cli import main
+
+    run = Job.run
+
+    def rigged_run(job, backend, inputs, outputs):
+        if "x" in inputs and inputs["x"].ndim:
+            misbehave(len(inputs["x"]), backend)
+        run(job, backend, inputs, outputs)
+
+    Job.run = rigged_run
+    main()

@@ -1,0 +1,153 @@
+"""The client under faults, threads and forks."""
+
+import asyncio
+import json
+import multiprocessing
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gradserve
+from gradserve import AsyncClient, Client
+from servers import assert_own_answer, pack, running_server, tagged
+from stand_ins import Answer, answering
+
+GRADIENT = Answer(200, pack({"x_grad": np.full(9000, 7.0)}))
+HANG_UP = Answer(None)
+CUT_SHORT = Answer(200, GRADIENT.body[:-50], {"Content-Length": len(GRADIENT.body)})
+
+
+def problem(status, code, **headers):
+    return Answer(status, json.dumps({"code": code, "detail": "why"}).encode(), headers)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+
+    async def sleep(seconds, real=asyncio.sleep):
+        await real(0) if seconds == 0 else taken.append(seconds)
+
+    monkeypatch.setattr("gradserve.clients.time.sleep", taken.append)
+    monkeypatch.setattr("gradserve.clients.asyncio.sleep", sleep)
+    return taken
+
+
+@pytest.fixture(params=["sync", "async"])
+def ask(request):
+    def call(url, into=None, x=None, **options):
+        def on(client):
+            return client.cumprod_grad(1 if x is None else x, 1, axis=0, into=into)
+
+        async def with_asyncio():
+            async with AsyncClient(url, **options) as client:
+                return await on(client)
+
+        return (
+            on(Client(url, **options)) if request.param == "sync" else asyncio.run(with_asyncio())
+        )
+
+    return call
+
+
+def test_passing_faults_are_retried_with_growing_pauses(ask, pauses):
+    busy = problem(503, "busy", **{"Retry-After": "20"})
+    faults = [HANG_UP, CUT_SHORT, Answer(502), problem(503, "draining"), busy]
+    with answering(*faults, GRADIENT) as (url, seen):
+        assert (ask(url) == 7).all()
+    assert len({headers["X-Request-ID"] for headers in seen}) == 6
+    assert pauses == sorted(pauses)
+    assert 0.1 < pauses[0] <= 0.25
+    assert 20 < pauses[-1] <= 24
+
+
+@pytest.mark.parametrize(
+    ("answer", "tries"),
+    [
+        (problem(503, "busy"), 8),
+        (HANG_UP, 4),
+        (problem(422, "invalid_argument"), 1),
+        (problem(500, "internal_error"), 1),
+    ],
+)
+def test_how_often_a_call_is_tried(ask, pauses, answer, tries):
+    with answering(answer) as (url, seen), pytest.raises(gradserve.GradserveError):
+        ask(url)
+    assert len(seen) == tries
+
+
+def test_a_call_that_has_overwritten_its_input_is_not_retried(ask, pauses):
+    x = np.ones(9000)
+    with (
+        answering(HANG_UP, CUT_SHORT, GRADIENT) as (url, seen),
+        pytest.raises(gradserve.TransportError),
+    ):
+        ask(url, into=x, x=x)
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("echo", ["another call's", None])
+def test_an_answer_to_another_call_is_never_a_result(ask, echo):
+    into = np.zeros(9000)
+    with (
+        answering(GRADIENT._replace(headers={"X-Request-ID": echo})) as (url, _),
+        pytest.raises(gradserve.TransportError, match="X-Request-ID"),
+    ):
+        ask(url, into)
+    assert not into.any()
+
+
+def test_a_call_waits_out_its_servers_restart(tmp_path):
+    flags = ["--device=cpu", f"--uds={tmp_path}/s"]
+    with Client(f"unix://{tmp_path}/s", retries=12) as client, ThreadPoolExecutor() as threads:
+        with running_server(*flags):
+            assert_own_answer(client, 1, 3)
+        call = threads.submit(assert_own_answer, client, 2, 3)
+        with running_server(*flags):
+            call.result()
+
+
+def tagged_calls(client, first):
+    with ThreadPoolExecutor(4) as threads:
+        tags = range(first, first + 2500)
+        list(threads.map(lambda tag: assert_own_answer(client, tag, 1 + tag % 3), tags))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_10000_calls_from_threads_and_forks_each_get_their_own_answer(server):
+    client, fork = Client(server.url, retries=0), multiprocessing.get_context("fork")
+    assert_own_answer(client, 1)
+    children = [fork.Process(target=tagged_calls, args=(client, 2500 * n)) for n in range(3)]
+    for child in children:
+        child.start()
+    tagged_calls(client, 7500)
+    for child in children:
+        child.join(120)
+    assert [child.exitcode for child in children] == [0] * 3
+
+
+def test_idle_gaps_near_the_keep_alive_limit():
+    gaps = np.linspace(0.097, 0.103, 20)
+
+    def with_threads(url):
+        with Client(url) as client:
+            for tag, gap in enumerate(gaps):
+                assert_own_answer(client, tag, 2)
+                time.sleep(gap)
+
+    async def with_asyncio(url):
+        async with AsyncClient(url) as client:
+            for tag, gap in enumerate(gaps):
+                x, out_grad, expected = tagged(tag, 2)
+                assert (await client.cumprod_grad(x, out_grad, axis=1) == expected).all()
+                await asyncio.sleep(gap)
+
+    with (
+        running_server("--device=cpu", "--keep-alive-seconds=0.1") as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        others = threads.map(with_threads, [server.url] * 4)
+        asyncio.run(with_asyncio(server.url))
+        list(others)
