@@ -15,9 +15,10 @@ from accuracy import DTYPES
 from gradserve_kernels.cuda.grid import divisor
 from gradserve_kernels.cuda.launch import OPTIONS, source_text
 from gradserve_kernels.cuda.reduce_tiling import summary_size
-from gradserve_kernels.lanes import Lanes
+from gradserve_kernels.lanes import Lanes, reducing, strides_of
 from gradserve_kernels.ops.cumprod import plan as cumprod
 from gradserve_kernels.ops.reduce import plan as reduce
+from gradserve_kernels.ops.set_value import Assignment
 from gradserve_kernels.ops.set_value import plan as set_value
 from regimes import ALL_KERNELS, H100, T4
 
@@ -126,3 +127,21 @@ def test_plans_leave_room_for_the_structs_that_kernels_store():
     for source, sizes in claims.items():
         checks = "".join(f"static_assert(sizeof({kind}) <= {size});\n" for kind, size in sizes)
         assert compiler_log(source_text(source) + checks, 75) == ""
+
+
+@settings(max_examples=1500)
+@given(
+    shape=st.lists(sizes(14), min_size=1, max_size=5).filter(lambda n: math.prod(n) < 2**35),
+    dtype=st.sampled_from(["bfloat16", "float32", "float64", "complex128"]).map(np.dtype),
+    data=st.data(),
+)
+def test_a_jobs_claim_covers_its_scratch(shape, dtype, data):
+    shape, axes = tuple(shape), data.draw(st.sets(st.sampled_from(range(len(shape))), min_size=1))
+    size = math.prod(shape) * dtype.itemsize
+    merged = reducing(shape, strides_of(shape), axes)
+    whole = Assignment(shape, tuple(map(range, shape)), tuple(axes))
+    for plan, tensors in [
+        (reduce.plan("Prod", merged, dtype, True, H100), 2 * size),
+        (set_value.plan_gathering(whole, dtype, True, H100), size),
+    ]:
+        assert sum(plan.cut.scratch if plan.cut else ()) <= tensors // 8 + 4096

@@ -48,8 +48,12 @@ class BufferPool:
         """None if that would mean allocating, which for pinned memory is slow."""
         if size < SMALLEST_POOLED:
             return np.empty(size, np.uint8)
-        for key, block in reversed(self._idle.copy().items()):
-            if len(block) == _rounded(size) and self._idle.pop(key, None) is not None:
+        needed, idle = _rounded(size), self._idle.copy().items()
+        # While the waste cannot matter to the budget, a larger one spares allocating another size.
+        most = max(needed, min(2 * needed, self._capacity // 8 - self.lent))
+        fitting = [(len(block), key) for key, block in idle if needed <= len(block) <= most]
+        for _, key in sorted(fitting):
+            if (block := self._idle.pop(key, None)) is not None:
                 return self._lend(block, size)
         return None
 
