@@ -3,6 +3,7 @@
 Run as a script, it is that server.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -70,4 +71,6 @@ if __name__ == "__main__":
         run(job, backend, inputs, outputs)
 
     Job.run = rigged_run
+    # So that a buffer which only a cycle keeps is seen to stay lent.
+    gc.disable()
     main()

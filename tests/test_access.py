@@ -117,3 +117,11 @@ def test_tls(tmp_path, is_mutual):
         assert asyncio.run(with_asyncio(server.url)).tolist() == [3, 3]
         with pytest.raises(gradserve.TransportError):
             Client(server.url, tls=untrusted, retries=0).info()
+        with pytest.raises(gradserve.TransportError, match="CERTIFICATE") as caught:
+            asyncio.run(AsyncClient(server.url).info())
+        assert not hasattr(caught.value, "__notes__")
+        with Client(server.url, tls=tls) as idle:
+            idle.info()
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+        assert server.records("drained")

@@ -1,11 +1,14 @@
 """A lost device, SIGTERM, and compilation."""
 
+import re
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 
 import gradserve
@@ -13,6 +16,7 @@ import rigged
 from gradserve import Client
 from rigged import rigged_server
 from servers import (
+    COMMAND,
     MIB,
     answer_on,
     assert_own_answer,
@@ -65,7 +69,7 @@ def test_sigterm_finishes_accepted_work_and_refuses_more(device):
             for tag, connection in enumerate((running, uploading), 1):
                 assert (gradients(answer_on(connection))["x_grad"] == tagged(tag, 1)[2]).all()
         assert server.process.wait(60) == 0
-        assert "unfinished" not in server.log
+        assert server.records("drained")
 
 
 def test_sigterm_keeps_its_deadline_despite_a_stalled_upload_and_a_stuck_kernel(device):
@@ -80,7 +84,32 @@ def test_sigterm_keeps_its_deadline_despite_a_stalled_upload_and_a_stuck_kernel(
         server.await_metrics({"in_flight": 2})
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
-        assert server.records("ending with requests unfinished")[0]["in_flight"] == 2
+        assert not server.records("drained")
+
+
+def test_sigterm_keeps_its_deadline_when_nothing_reads_the_log():
+    command = [*COMMAND, "serve", "--device=cpu", "--warm=none", "--port=0", "--drain-seconds=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(filter(None, (re.search(r"http://[\d.:]+", n) for n in process.stderr)))[0]
+            with pytest.raises(httpx.TimeoutException), httpx.Client(timeout=2) as http:
+                [http.get(f"{url}/info") for _ in range(10_000)]
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_the_helper_for_number_lists_outlives_sigterm_and_is_replaced_if_killed():
+    request = {"out_grad": [1] * 200_000, "x_shape": [200_000, 1], "axis": 1}
+    with running_server("--device=cpu") as server, httpx.Client(timeout=120) as http:
+        for number in (None, signal.SIGTERM, signal.SIGKILL):
+            helpers = psutil.Process(server.process.pid).children()
+            for helper in helpers:
+                helper.send_signal(number)
+            status = http.post(f"{server.url}/grad/sum", json=request).status_code
+            assert status == 200 or (number, status) == (signal.SIGKILL, 503)
+            assert number != signal.SIGTERM or helpers[0].is_running()
 
 
 def test_a_slow_compilation_holds_up_no_other_request(device):

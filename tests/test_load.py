@@ -40,7 +40,7 @@ def rows_for(share, kind="host"):
 
 @pytest.fixture(scope="module")
 def tight(device):
-    flags = [f"--max-host-bytes={BUDGET}", "--max-in-flight=20", "--trim-seconds=2"]
+    flags = [f"--max-host-bytes={BUDGET}", "--max-in-flight=20", "--queue-seconds=999"]
     with rigged_server("--device", device, *flags) as running:
         yield running
 
@@ -93,8 +93,9 @@ def test_32_clients_that_each_need_40_percent(device, kind):
 
 def test_requests_that_all_wait_to_grow_do_not_deadlock(tight):
     server, _ = tight
-    body = tagged_body(3, rows_for(0.72))
-    with server.begin("cumprod", body, -1) as first, server.begin("cumprod", body, -1) as second:
+    rows = int(0.3 * BUDGET) // 4
+    body = pack({"out_grad": np.ones(rows, "f4"), "x_shape": [rows, 2], "axis": 1})
+    with server.begin("sum", body, -1) as first, server.begin("sum", body, -1) as second:
         first.sendall(body[-1:])
         server.await_metrics({"queued memory": 1})
         second.sendall(body[-1:])
@@ -173,7 +174,8 @@ def test_requests_that_drop_while_they_wait_for_memory_never_run(tight):
             server.begin("sum", pack({"out_grad": 1, "x_shape": [MIB]})),
         ):
             server.await_metrics({"queued memory": 2})
-        eventually(lambda: server.metrics()["queued memory"] < 2)
+        server.await_metrics({"queued memory": 0})
+        assert_own_answer(Client(server.url, retries=0), 1, 4)
     server.await_idle()
     assert not (folder / "ran").exists()
 
@@ -193,11 +195,14 @@ def test_a_running_job_keeps_its_claim_after_its_client_drops(tight):
 @pytest.mark.parametrize("sent", [100, 3 * MIB, None], ids=["early", "uploading", "downloading"])
 def test_a_client_that_drops_frees_all_that_it_held(tight, sent):
     server, _ = tight
+    drops = "requests_total disconnected cumprod_grad"
+    before = server.metrics().get(drops, 0)
     with server.begin("cumprod", tagged_body(1, rows_for(0.95)), sent) as connection:
         if sent is None:
             connection.recv(1)
-        eventually(lambda: server.metrics()["host_bytes lent"])
+        eventually(lambda: server.metrics()["host_bytes claimed"])
     server.await_idle()
+    server.await_metrics({drops: before + 1})
 
 
 def test_clients_that_stall_are_cut_off(device):
@@ -216,7 +221,7 @@ def test_clients_that_stall_are_cut_off(device):
                 time.sleep(0.01)
         assert_problem(answer_on(stalled), 408, "stalled", says="1 seconds")
         server.await_idle()
-        server.await_metrics({"requests_total stalled cumprod_grad": 2})
+        server.await_metrics({"requests_total stalled cumprod_grad": 3})
         eventually(lambda: [each.status for each in process.net_connections()] == ["LISTEN"])
         with pytest.raises((OSError, IncompleteRead)):
             answer_on(deaf)
@@ -233,6 +238,12 @@ def test_a_slow_but_steady_client_is_served(device):
             assert (gradients(answer_on(connection))["x_grad"] == tagged(4, 1)[2]).all()
 
 
+def test_no_error_leaves_a_buffer_to_the_garbage_collector(tight):
+    server, _ = tight
+    send_random_requests(server, 0, 400, MIB)
+    server.await_idle()
+
+
 def test_memory_and_descriptors_level_off_and_idle_memory_goes_back(device):
     flags = [f"--max-host-bytes={8 * MIB}", f"--max-device-bytes={8 * MIB}", "--trim-seconds=1"]
     with running_server("--device", device, "--warm=float32", *flags) as server:
@@ -242,7 +253,13 @@ def test_memory_and_descriptors_level_off_and_idle_memory_goes_back(device):
             send_random_requests(server, seed, 1000, MIB)
             server.await_idle()
             marks.append(server.metrics())
-        server.await_metrics({"host_bytes held": 0, "device_bytes held": 0})
+        with Client(server.url) as client:
+
+            def is_trimmed_despite_tiny_calls():
+                assert_own_answer(client, 1, 4)
+                return not any(server.metrics()[f"{at}_bytes held"] for at in ("host", "device"))
+
+            eventually(is_trimmed_despite_tiny_calls)
     early, late = marks[1], marks[-1]
     assert late["process_open_fds"] <= early["process_open_fds"] + 8
     # The requests between the two marks carried about 1 GiB.

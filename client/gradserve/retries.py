@@ -1,6 +1,5 @@
 """Which failed calls are tried again, and when. No call changes what it reads, so any may be."""
 
-import socket
 import ssl
 from random import SystemRandom
 
@@ -13,12 +12,7 @@ LONGEST_SECONDS = 8.0
 # A server that has never answered is more likely a wrong URL than one that is restarting.
 MOST_BEFORE_FIRST_ANSWER = 3
 _PASSING_STATUSES = (408, 502, 503)
-_LASTING_FAULTS = (
-    TimeoutError,
-    httpx.TimeoutException,
-    ssl.SSLCertVerificationError,
-    socket.gaierror,
-)
+_LASTING_FAULTS = (TimeoutError, httpx.TimeoutException, ssl.SSLCertVerificationError)
 
 # It has no state, so forked workers do not all come back at the same moment.
 _random = SystemRandom()
@@ -35,11 +29,19 @@ class Retries:
         """The seconds to wait before the next try, or None if there is to be none."""
         cause = error.__cause__
         is_lost = isinstance(cause, OSError | httpx.TransportError)
-        passes = error.status in _PASSING_STATUSES or (
-            is_lost and not isinstance(cause, _LASTING_FAULTS)
-        )
+        passes = error.status in _PASSING_STATUSES or (is_lost and not _lasts(cause))
         most = self._most if self.has_answered else min(self._most, MOST_BEFORE_FIRST_ANSWER)
         if not passes or failures > most:
             return None
         backoff = min(LONGEST_SECONDS, FIRST_SECONDS * 2.0 ** min(failures - 1, 16))
         return (error.retry_after or 0) + backoff * _random.uniform(0.5, 1)
+
+
+def _lasts(fault: BaseException | None) -> bool:
+    """httpx wraps the fault that tells."""
+    if fault is None:
+        return False
+    wrapped = fault.__cause__ or (fault.args[0] if fault.args else None)
+    return isinstance(fault, _LASTING_FAULTS) or (
+        isinstance(wrapped, BaseException) and _lasts(wrapped)
+    )

@@ -17,7 +17,7 @@ def is_open(path: str) -> bool:
 class Keys:
     def __init__(self, keys: Iterable[str]) -> None:
         # Digests all have one length, so comparing them does not even tell a key's.
-        self._digests = [sha256(key.encode()).digest() for key in dict.fromkeys(keys)]
+        self._digests = [sha256(key.encode()).digest() for key in keys]
 
     def identify(self, authorization: str | None) -> int:
         """The key's place in the list, from 1. Where no keys are set, everyone is 0."""

@@ -8,6 +8,8 @@ from gradserve_service.settings import Settings
 
 # A claim under this share of each budget cannot starve a large one, so it need not queue.
 SMALL_SHARE = 1024
+# Small claims may pass a budget by this share of it, so that large ones never shut them out.
+OVERDRAFT_SHARE = 64
 
 
 class Memory(NamedTuple):
@@ -21,7 +23,6 @@ class Claim:
     def __init__(self, admission: "Admission") -> None:
         self._admission = admission
         self.held = Memory()
-        self.has_waited = False
 
     async def grow(self, total: Memory) -> None:
         await self._admission.grant(self, total)
@@ -52,7 +53,7 @@ class Admission:
 
     def __init__(self, settings: Settings) -> None:
         self.budget = Memory(settings.max_host_bytes, settings.max_device_bytes)
-        self.claimed = Memory()
+        self.claimed = self._peak = Memory()
         self.in_flight = 0
         self._settings = settings
         self._queue: dict[Claim, _Wish] = {}
@@ -75,7 +76,7 @@ class Admission:
         if self._fits(claim, total) and (not self._queue or self._is_small(total)):
             self.assign(claim, total)
             return
-        claim.has_waited, loop = True, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         wish = self._queue[claim] = _Wish(total, loop.create_future())
         timer = loop.call_later(self._settings.queue_seconds, self._answer, claim, False)
         try:
@@ -88,6 +89,12 @@ class Admission:
 
     def assign(self, claim: Claim, total: Memory) -> None:
         self.claimed, claim.held = self._after(claim, total), total
+        self._peak = Memory(*map(max, self._peak, self.claimed))
+
+    def take_peak(self) -> Memory:
+        """The most that was claimed at once since the last call."""
+        peak, self._peak = self._peak, self.claimed
+        return peak
 
     def serve_queue(self) -> None:
         is_blocked = False
@@ -115,8 +122,15 @@ class Admission:
         )
 
     def _fits(self, claim: Claim, total: Memory) -> bool:
-        after = self._after(claim, total)
-        return after.host <= self.budget.host and after.device <= self.budget.device
+        (host, device), budget = self._after(claim, total), self.budget
+        if self._is_small(total):
+            host -= budget.host // OVERDRAFT_SHARE
+            device -= budget.device // OVERDRAFT_SHARE
+        elif self.claimed.host > claim.held.host and not total.device:
+            # Bodies that left no room for a reply would be uploaded only to be refused.
+            host += total.host // 2
+        return host <= budget.host and device <= budget.device
 
     def _is_small(self, total: Memory) -> bool:
-        return all(n * SMALL_SHARE <= most for n, most in zip(total, self.budget, strict=True))
+        host, device = self.budget
+        return total.host * SMALL_SHARE <= host and total.device * SMALL_SHARE <= device

@@ -82,6 +82,12 @@ class BufferPool:
         return loan
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames are often in cycles, and would keep buffers until the garbage collector ran."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
+
+
 def _rounded(size: int) -> int:
     """Up by a sixteenth at most, so that requests of nearly one size share buffers."""
     return size + -size % (1 << size.bit_length() - 5)

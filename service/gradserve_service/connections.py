@@ -5,6 +5,7 @@ waits for a request's head, or for a peer to read, however long that takes.
 """
 
 import asyncio
+import select
 from typing import Any
 
 import httptools
@@ -14,6 +15,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 # Shared, since each read is parsed before the next one starts.
 _SCRATCH = memoryview(bytearray(128 * 1024))
 LONGEST_HEAD = 64 * 1024
+# Only Linux tells of an orderly one. Resets are told unasked.
+_HANG_UP = getattr(select, "POLLRDHUP", 0)
 
 
 class _Http(HttpToolsProtocol):
@@ -55,6 +58,15 @@ class Connection(asyncio.BufferedProtocol):
     @property
     def unfilled(self) -> int:
         return len(self._rest or ())
+
+    @property
+    def has_hung_up(self) -> bool:
+        """Even if there is a body in front of the hang-up that nothing has read yet."""
+        if self._http.transport.is_closing():
+            return True
+        watch = select.poll()
+        watch.register(self._http.transport.get_extra_info("socket"), _HANG_UP)
+        return bool(watch.poll(0))
 
     def divert(self, rest: memoryview) -> None:
         """Has the body's rest, exactly that long, land in `rest`. `receive` then tells its end."""

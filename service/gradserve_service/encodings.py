@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
@@ -50,11 +51,15 @@ class Encoding(Protocol):
         """The reply, in parts."""
 
 
+# msgspec would work out how to read a type anew on each use.
+_msgpack_decoder = cache(msgspec.msgpack.Decoder)
+
+
 class Msgpack:
     name, media_type = "msgpack", wire.MSGPACK
 
     def decode(self, data: bytes | memoryview | msgspec.Raw, kind: Any) -> Any:
-        return msgspec.msgpack.decode(data, type=kind)
+        return _msgpack_decoder(kind).decode(data)
 
     def form(self, value: msgspec.Raw) -> Form:
         marker = memoryview(value)[0]

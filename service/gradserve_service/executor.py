@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import anyio
 
 from gradserve_kernels.compiling import NotCompiledError, this_thread
+from gradserve_service.buffers import drop_tracebacks
 
 Result = TypeVar("Result")
 
 
 class Executor:
     def __init__(self, workers: int) -> None:
-        self._workers = ThreadPoolExecutor(workers, "gradserve-device", _forbid_compiling)
+        self._workers = ThreadPoolExecutor(workers, "gradserve-device")
         self._compiler = ThreadPoolExecutor(1, "gradserve-compiler")
         self._submitted: set[Future[Any]] = set()
 
@@ -25,7 +26,7 @@ class Executor:
 
     def run_here(self, work: Callable[[], Result]) -> Result | None:
         """None if it needs a kernel that is not compiled yet."""
-        _forbid_compiling()
+        this_thread.may_compile = False
         try:
             return work()
         except NotCompiledError:
@@ -35,22 +36,19 @@ class Executor:
 
     async def run(self, work: Callable[[], Result]) -> Result:
         """If this is cancelled, work that has not started never does."""
-        with suppress(NotCompiledError):
-            return await self._run_on(self._workers, work)
-        return await self._run_on(self._compiler, work)
+        result = await self._wait(self._workers.submit(self.run_here, work))
+        return await self._wait(self._compiler.submit(work)) if result is None else result
 
-    async def _run_on(self, threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
-        future = threads.submit(work)
+    async def _wait(self, future: Future[Result]) -> Result:
         self._submitted.add(future)
         try:
             return await asyncio.wrap_future(future)
-        finally:
-            self._submitted.remove(future)
+        except asyncio.CancelledError:
             # Work that has started still uses the memory that its request is about to give up.
-            if not (future.done() or future.cancel()):
+            if not future.cancel():
                 with anyio.CancelScope(shield=True), suppress(Exception):
                     await asyncio.wrap_future(future)
-
-
-def _forbid_compiling() -> None:
-    this_thread.may_compile = False
+                drop_tracebacks(future.exception())
+            raise
+        finally:
+            self._submitted.remove(future)

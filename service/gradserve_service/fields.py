@@ -1,6 +1,7 @@
 """Reads the fields of one request: options, and tensors in any of their forms."""
 
 import math
+import signal
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,12 +89,28 @@ class FieldReader:
             return _read_numbers(self._encoding, field, raw, dtype)
         # A body with this much in it is decoded on one of AnyIO's threads.
         arguments = (self._encoding, field, bytes(raw), dtype)
-        return anyio.from_thread.run(anyio.to_process.run_sync, _read_numbers, *arguments)
+        return anyio.from_thread.run(_read_in_helper, *arguments)
 
 
 def too_many_numbers(limit: int, field: str | None = None) -> TooLargeError:
     detail = f"number lists may take {limit:,} bytes in all; send {field or 'tensors'} as bytes"
     return TooLargeError(detail, field)
+
+
+async def _read_in_helper(*arguments: Any) -> NDArray[Any]:
+    # One at a time, since no claim counts the Python objects that the numbers first become.
+    anyio.to_process.current_default_process_limiter().total_tokens = 1
+    try:
+        return await anyio.to_process.run_sync(_as_helper, *arguments)
+    except anyio.BrokenWorkerProcess as error:
+        raise MemoryError("the process that reads number lists was ended") from error
+
+
+def _as_helper(*arguments: Any) -> NDArray[Any]:
+    # A supervisor may signal the whole group. This process ends when the server's pipe closes.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    return _read_numbers(*arguments)
 
 
 def _read_numbers(encoding: Encoding, field: str, raw: Raw | bytes, dtype: DType) -> NDArray[Any]:

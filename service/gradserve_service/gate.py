@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeAlias
 
@@ -11,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gradserve_core.errors import GradserveError
 from gradserve_service.access import Keys, is_open
+from gradserve_service.buffers import drop_tracebacks
 from gradserve_service.exchange import Exchange
 from gradserve_service.logs import log
 from gradserve_service.metrics import Metrics
@@ -40,7 +40,7 @@ class Gate:
         except Exception as error:
             refusal = _refusal(error, exchange)
             exchange.code = refusal.code if refusal else "disconnected"
-            _release_frames(error)
+            drop_tracebacks(error)
             if refusal and not exchange.status:
                 await problem_response(refusal)(scope, receive, exchange.send)
         # By then the reply has left, so its client does not wait for this.
@@ -85,10 +85,3 @@ def _refusal(error: Exception, exchange: Exchange) -> GradserveError | None:
         return error
     log.exception("request failed", extra={"request_id": exchange.request_id})
     return GradserveError("the server failed; its log has this request's id")
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """Their tensors would otherwise outlive their claim, until the garbage collector came by."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__

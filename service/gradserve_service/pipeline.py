@@ -1,9 +1,7 @@
 """A request that computes goes one way: read, decode and check, admit, execute, encode."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 import anyio
@@ -23,15 +21,13 @@ Check: TypeAlias = Callable[[memoryview, Encoding], Job]
 TINY_BYTES = 32 * 1024
 # The connection has buffered this much already, so it is read before it is claimed.
 UNCLAIMED_BYTES = 64 * 1024
-# Long enough for the loop to read the hang-up behind a body that had to wait.
-HANG_UP_SECONDS = 0.002
 
 
 class Pipeline:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.settings
-        # Decoding number lists makes Python objects, which no claim counts.
-        self._decoders = anyio.CapacityLimiter(1)
+        # A thread each, so that a short list never waits behind a long one.
+        self._decoders = anyio.CapacityLimiter(self._settings.max_in_flight)
 
     async def answer(self, route: str, check: Check, exchange: Exchange) -> None:
         service, exchange.route = self._service, route
@@ -56,8 +52,6 @@ class Pipeline:
         except DeviceLostError as error:
             service.lifecycle.lose_device(error.detail)
             raise
-        finally:
-            service.last_worked = monotonic()
 
     async def _compute(
         self, check: Check, encoding: Encoding, exchange: Exchange, transfer: Transfer, claim: Claim
@@ -89,8 +83,7 @@ class Pipeline:
         if is_tiny and (parts := service.executor.run_here(work)):
             return parts
         transfer.watch()
-        if claim.has_waited:
-            await asyncio.sleep(HANG_UP_SECONDS)
+        transfer.check_peer()
         return await service.executor.run(work)
 
     async def _buffer(

@@ -1,8 +1,8 @@
 """Runs the service in this process, on uvicorn, and ends the process."""
 
 import asyncio
-import logging
 import os
+import signal
 import socket
 import ssl
 import sys
@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+import anyio
 import click
 import uvicorn
 
@@ -23,7 +24,7 @@ from gradserve_service.service import Service, StartError
 from gradserve_service.settings import Listening, Settings
 
 DEVICE_LOST_STATUS = 70
-# After the device is lost, callers and probes are told so for this long.
+# For last words: a lost device's to callers and probes, or a drained server's goodbyes.
 LINGER_SECONDS = 2
 # Python's 5 ms, paid each time the loop wants the GIL back, would add up in a probe's answer.
 SWITCH_SECONDS = 0.0005
@@ -64,11 +65,12 @@ class _Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self._lifecycle.is_draining:
-            return
-        self._lifecycle.is_draining = self.should_exit = True
-        # On a thread, so that neither a stuck kernel nor a stuck loop can put it off.
-        threading.Timer(self._drain_seconds, self._end).start()
+        if not self._lifecycle.is_draining:
+            self._lifecycle.is_draining = self.should_exit = True
+            # On a thread, so that no stuck kernel, loop or log can put it off.
+            threading.Timer(self._drain_seconds, self._end).start()
+        elif sig == signal.SIGINT:
+            self._end()
 
     async def on_tick(self, counter: int) -> bool:
         if self._lifecycle.fault:
@@ -77,16 +79,17 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("draining", extra={"in_flight": self._service.admission.in_flight})
-        while self._service.admission.in_flight:
+        admission, connections = self._service.admission, self.server_state.connections
+        log.info("draining", extra={"in_flight": admission.in_flight})
+        while admission.in_flight or any(c.transport.get_write_buffer_size() for c in connections):
             await asyncio.sleep(0.02)
-        await super().shutdown(sockets)
+        # An idle peer never answers the goodbye that TLS waits for.
+        with anyio.move_on_after(LINGER_SECONDS):
+            await super().shutdown(sockets)
+        log.info("drained")
         self._end()
 
     def _end(self) -> NoReturn:
-        if cut_off := self._service.admission.in_flight:
-            log.warning("ending with requests unfinished", extra={"in_flight": cut_off})
-        logging.shutdown()
         # An ordinary exit would wait for the threads that compile or compute.
         os._exit(DEVICE_LOST_STATUS if self._lifecycle.fault else 0)
 
@@ -110,6 +113,8 @@ def check_exposure(settings: Settings, listening: Listening) -> None:
 def _check_socket_path(path: str) -> None:
     if not Path(path).parent.is_dir():
         raise StartError(f"cannot listen on {path}: its folder does not exist")
+    if Path(path).exists() and not Path(path).is_socket():
+        raise StartError(f"cannot listen on {path}: it exists, and is not a socket")
     # asyncio would take the path over, and leave the server that has it running but unreachable.
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:

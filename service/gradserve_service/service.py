@@ -15,7 +15,7 @@ from gradserve_kernels.compiling import kernels_ready
 from gradserve_kernels.devices import Device, DeviceUnavailableError, open_device
 from gradserve_kernels.ops.cumprod import cumprod
 from gradserve_kernels.warming import warm
-from gradserve_service.admission import Admission
+from gradserve_service.admission import Admission, Memory
 from gradserve_service.buffers import BufferPool
 from gradserve_service.executor import Executor
 from gradserve_service.lifecycle import Lifecycle
@@ -23,6 +23,8 @@ from gradserve_service.logs import log
 from gradserve_service.settings import Settings
 
 UPKEEP_SECONDS = 1
+# Caches are emptied once they are this many times what was lately needed at once.
+MOST_CACHED = 4
 # A container's limit, under cgroups 2 and 1.
 MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -45,7 +47,7 @@ class Service:
         self.pool = BufferPool(device.host_memory, settings.max_host_bytes)
         self.admission, self.executor = Admission(settings), Executor(device.workers)
         self.lifecycle = Lifecycle()
-        self.last_worked = monotonic()
+        self._last_trim = monotonic()
         log.info(f"Computing on {device.name} ({device.description})", extra=settings.limits)
 
     async def keep_up(self) -> None:
@@ -54,7 +56,9 @@ class Service:
             while True:
                 await asyncio.sleep(min(UPKEEP_SECONDS, self.settings.trim_seconds))
                 if not self.admission.in_flight:
-                    await asyncio.to_thread(self._tend_while_idle)
+                    await asyncio.to_thread(self.device.check)
+                if monotonic() - self._last_trim >= self.settings.trim_seconds:
+                    await asyncio.to_thread(self._trim, self.admission.take_peak())
         except DeviceLostError as error:
             self.lifecycle.lose_device(error.detail)
 
@@ -70,10 +74,11 @@ class Service:
         details = {"kernels": kernels_ready(), "seconds": round(monotonic() - start, 2)}
         log.info("ready", extra=details)
 
-    def _tend_while_idle(self) -> None:
-        self.device.check()
-        if monotonic() - self.last_worked > self.settings.trim_seconds:
+    def _trim(self, peak: Memory) -> None:
+        self._last_trim = monotonic()
+        if self.pool.held > MOST_CACHED * peak.host:
             self.pool.trim()
+        if self.device.held_memory() > MOST_CACHED * peak.device:
             self.device.trim_memory()
 
 

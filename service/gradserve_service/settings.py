@@ -22,8 +22,8 @@ class Settings:
     max_device_bytes: int = _setting(0, "For computing. [default: 80% of the GPU's free memory]")
     max_in_flight: int = _setting(256, "The most requests that are served or wait at once.")
     queue_seconds: float = _setting(10.0, "The longest wait for memory.")
-    stall_seconds: float = _setting(30.0, "The longest that a client may take over 512 KiB.")
-    trim_seconds: float = _setting(60.0, "Give cached memory back after this long without work.")
+    stall_seconds: float = _setting(30.0, "How long a transfer may barely move.")
+    trim_seconds: float = _setting(60.0, "How often to give unneeded cached memory back.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
 
     @property

@@ -15,7 +15,9 @@ from gradserve_service.exchange import Exchange
 
 # A socket queues up to 64 KiB without a pause. As a copy, that keeps no reply's buffer alive.
 COPIED_TAIL = 128 * 1024
-LOOKS_PER_STALL = 4
+LOOK_SECONDS = 0.1
+# A transfer must move this share of itself in each stall's time, which bounds how long it lasts.
+LEAST_SHARE = 64
 
 
 class Transfer:
@@ -27,10 +29,11 @@ class Transfer:
         self._loop, self._scope = asyncio.get_running_loop(), anyio.CancelScope()
         self._watcher: asyncio.Future[Any] | None = None
         self._awaits_client = self._has_stalled = False
+        self._size = 0
 
     def __enter__(self) -> Self:
         self._scope.__enter__()
-        self._look(0, 0)
+        self._timer = self._loop.call_later(LOOK_SECONDS, self._look, 0, self._loop.time())
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -41,17 +44,18 @@ class Transfer:
         self._scope.__exit__(*exception)
         if not self._scope.cancelled_caught:
             return
-        if self._has_stalled and not self._exchange.status:
-            pace = f"under {wire.SLICE_BYTES:,} bytes in {self._stall_seconds:g} seconds"
-            raise StalledError(f"the body stopped arriving, or came at {pace}")
-        if self._connection:
+        if self._connection and self._exchange.status:
             self._connection.abort()
-        raise ClientDisconnect
+        if not self._has_stalled:
+            raise ClientDisconnect
+        pace = f"under {self._least_bytes:,} bytes in {self._stall_seconds:g} seconds"
+        raise StalledError(f"the body stopped arriving, or came at {pace}")
 
     async def read(
         self, length: int, buffer_for: Callable[[int], Awaitable[memoryview]]
     ) -> memoryview:
         """`length` is 0 for a chunked body. `buffer_for` may give more than it is asked for."""
+        self._size = length
         buffer, filled, has_more = await buffer_for(length), 0, True
         while has_more:
             self._awaits_client = True
@@ -81,21 +85,32 @@ class Transfer:
             self._watcher = asyncio.ensure_future(self._exchange.receive())
             self._watcher.add_done_callback(self._on_leaving)
 
+    def check_peer(self) -> None:
+        if self._connection and self._connection.has_hung_up:
+            raise ClientDisconnect
+
     async def write(self, media_type: str, parts: Sequence[Any], status: int = 200) -> None:
-        self._stop_watching()
-        left, send = sum(map(len, parts)), self._exchange.send
+        left = self._size = sum(map(len, parts))
+        send = self._exchange.send
         headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % left)]
         self._awaits_client, tail = True, bytearray()
         await send({"type": "http.response.start", "status": status, "headers": headers})
         for piece in wire.slices(parts):
             if lent := min(len(piece), max(0, left - COPIED_TAIL)):
-                await send({"type": "http.response.body", "body": piece[:lent], "more_body": True})
+                await self._send_piece(piece[:lent])
             tail += piece[lent:]
             left -= len(piece)
         if len(tail) == COPIED_TAIL:
-            await send({"type": "http.response.body", "body": bytes(tail), "more_body": True})
+            await self._send_piece(bytes(tail))
             tail.clear()
+        self._stop_watching()
         await send({"type": "http.response.body", "body": bytes(tail)})
+
+    async def _send_piece(self, piece: bytes | memoryview) -> None:
+        await self._exchange.send({"type": "http.response.body", "body": piece, "more_body": True})
+        # uvicorn takes whatever is sent to a client that has left, and says nothing.
+        if self._watcher and self._watcher.done():
+            raise ClientDisconnect
 
     def _on_leaving(self, watcher: object) -> None:
         self._scope.cancel()
@@ -105,14 +120,18 @@ class Transfer:
             self._watcher.remove_done_callback(self._on_leaving)
             self._watcher.cancel()
 
-    def _look(self, mark: int, slow_looks: int) -> None:
-        """`mark` is how many bytes had moved when the client was last seen to keep up."""
-        to_come = self._connection.unfilled if self._connection else 0
-        moved = self._exchange.received - to_come + self._exchange.sent
-        if moved - mark >= wire.SLICE_BYTES or not self._awaits_client:
-            mark, slow_looks = moved, 0
-        elif (slow_looks := slow_looks + 1) >= LOOKS_PER_STALL:
-            self._has_stalled = True
+    @property
+    def _least_bytes(self) -> int:
+        return max(wire.SLICE_BYTES, self._size // LEAST_SHARE)
+
+    def _look(self, mark: int, since: float) -> None:
+        """The client was last seen to keep up at `since`, when `mark` bytes had moved."""
+        connection, now = self._connection, self._loop.time()
+        moved = self._exchange.received + self._exchange.sent
+        moved -= connection.unfilled if connection else 0
+        if moved - mark >= self._least_bytes or not self._awaits_client:
+            mark, since = moved, now
+        self._has_stalled = self._has_stalled or now - since > self._stall_seconds
+        if self._has_stalled or (connection and connection.has_hung_up):
             self._scope.cancel()
-        seconds = self._stall_seconds / LOOKS_PER_STALL
-        self._timer = self._loop.call_later(seconds, self._look, mark, slow_looks)
+        self._timer = self._loop.call_later(LOOK_SECONDS, self._look, mark, since)

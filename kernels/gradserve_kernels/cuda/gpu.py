@@ -4,9 +4,8 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
-from time import perf_counter
 from typing import Any
 
 import cupy
@@ -15,6 +14,7 @@ import numpy as np
 from gradserve_core.errors import DeviceLostError
 from gradserve_kernels.cuda.launch import Kernel
 from gradserve_kernels.cuda.runtime import compiled
+from gradserve_kernels.cuda.staging import Staging
 from gradserve_kernels.devices import DeviceUnavailableError
 from gradserve_kernels.job import Array, Job
 
@@ -23,8 +23,6 @@ OLDEST_ARCHITECTURE = 75
 OUT_OF_MEMORY = 2
 # For the pool's rounding and for the scratch of small jobs, which claims do not count.
 POOL_SLACK = 32 * 2**20
-# Up to this many bytes, timing a job with CUDA's events takes longer than the job.
-UNTIMED_BYTES = 64 * 1024
 PHASES = ("upload", "compute", "download")
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
@@ -48,41 +46,20 @@ class Gpu:
         return outputs
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        with self._selected():
-            try:
-                return self._round_trip(job, outputs)
-            except cupy.cuda.memory.OutOfMemoryError:
-                pass
+        with self._selected(), self.thread_stream() as stream:
+            if Staging.holds(job, outputs):
+                staging: Staging = self._per_thread.staging
+                return staging.run(job, outputs, stream)
+            with suppress(cupy.cuda.memory.OutOfMemoryError):
+                return _round_trip(job, outputs, stream)
             # The job's first tensors may have split cached blocks, which then cannot be given up.
             self._pool.free_all_blocks()
-            return self._round_trip(job, outputs)
-
-    def _round_trip(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        is_timed = job.device_bytes > UNTIMED_BYTES
-        mark = _event if is_timed else perf_counter
-        with self.thread_stream() as stream:
-            try:
-                marks = [mark()]
-                inputs = {name: _place(array) for name, array in job.inputs.items()}
-                marks.append(mark())
-                results = job.allocate(cupy.empty, {})
-                job.run("cuda", inputs, results)
-                marks.append(mark())
-                for name, result in results.items():
-                    if result.size:
-                        result.data.copy_to_host_async(outputs[name].ctypes.data, result.nbytes)
-                marks.append(mark())
-            finally:
-                # After an error too: the caller will reuse memory that a copy may be reading.
-                stream.synchronize()
-        return {
-            phase: cupy.cuda.get_elapsed_time(start, end) / 1000 if is_timed else end - start
-            for phase, (start, end) in zip(PHASES, pairwise(marks), strict=True)
-        }
+            return _round_trip(job, outputs, stream)
 
     def thread_stream(self) -> Any:
         """Each thread has its own, so that their copies and kernels overlap."""
         if not hasattr(self._per_thread, "stream"):
+            self._per_thread.staging = Staging(self.index)
             self._per_thread.stream = cupy.cuda.Stream(non_blocking=True)
         return self._per_thread.stream
 
@@ -134,6 +111,25 @@ class Gpu:
                 raise MemoryError(str(error)) from error
             self.check()
             raise
+
+
+def _round_trip(job: Job, outputs: Mapping[str, Array], stream: Any) -> dict[str, float]:
+    try:
+        marks = [_event()]
+        inputs = {name: _place(array) for name, array in job.inputs.items()}
+        marks.append(_event())
+        results = job.allocate(cupy.empty, {})
+        job.run("cuda", inputs, results)
+        marks.append(_event())
+        for name, result in results.items():
+            if result.size:
+                result.data.copy_to_host_async(outputs[name].ctypes.data, result.nbytes)
+        marks.append(_event())
+    finally:
+        # After an error too: the caller will reuse memory that a copy may be reading.
+        stream.synchronize()
+    spans = zip(PHASES, pairwise(marks), strict=True)
+    return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in spans}
 
 
 def _event() -> Any:
