@@ -16,7 +16,8 @@ from benchmarks.timing import as_ours, copy_rate, machine
 from gradserve_core.dtypes import NAMES
 from gradserve_kernels.cuda.runtime import compiled
 from gradserve_kernels.devices import open_device
-from gradserve_kernels.ops import OPS, all_kernels
+from gradserve_kernels.ops import OPS
+from gradserve_kernels.warming import all_kernels
 
 TENSOR_BYTES = 2**28
 LENGTHS = [2, 3, 7, 16, 33, 100, 257, 1000, 4099, 8192, 10000, 50257, 2**18, 2**22 + 1]

@@ -4,6 +4,7 @@ import httpx
 import pytest
 from hypothesis import HealthCheck, settings
 
+import regimes
 from gradserve import Client
 from gradserve_kernels.devices import DeviceUnavailableError, open_device
 from servers import running_server
@@ -67,3 +68,10 @@ def place(device, request):
     if device == "cpu":
         return lambda array: array
     return request.getfixturevalue("cupy").asarray
+
+
+@pytest.fixture
+def small_gpu(device, monkeypatch):
+    """Plans as for a GPU that small tensors fill, so that they take large ones' paths."""
+    if device == "cuda":
+        monkeypatch.setattr("gradserve_kernels.cuda.runtime._limits", lambda index: regimes.SMALL)

@@ -13,6 +13,7 @@ import numpy as np
 
 # Numba reads its kernels' bytecode, so that must stay as it is.
 NUMBA = ["gradserve_kernels.cpu.numeric", "gradserve_kernels.ops.cumprod.cpu"]
+NUMBA += ["gradserve_kernels.forward.scan.cpu"]
 PACKAGES = ["gradserve", "gradserve_core", "gradserve_kernels", "gradserve_service"]
 with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
     from gradserve_core.dtypes import DTYPES, SPELLINGS
@@ -21,7 +22,9 @@ with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
     from gradserve_service.service import Service
     from gradserve_service.settings import Settings
 
-    service = Service(Settings("cpu", max_host_bytes=2**24, max_device_bytes=2**24))
+    service = Service(
+        Settings("cpu", max_host_bytes=2**24, max_device_bytes=2**24, ttl_seconds=1e-9)
+    )
     warm(service.device, DTYPES)
 
 app, loop = create_app(service), asyncio.new_event_loop()
@@ -31,7 +34,8 @@ BODIES = {
     for path, operations in app.openapi()["paths"].items()
     if "post" in operations
 }
-PATHS = list(BODIES)
+PATHS = [*BODIES, *["/grad"] * 8]
+STEPS = app.openapi()["components"]["schemas"]["Step"]["anyOf"]
 EDGES = [None, True, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -0.0, "NaN", "Infinity", "", {}]
 
 
@@ -40,20 +44,45 @@ def value(source, depth=0):
     if kind < 2:
         return source.ConsumeIntInRange(-4, 6)
     if kind == 2:
-        return source.PickValueInList([*EDGES, "x", "value", "full"])
+        return source.PickValueInList([*EDGES, "x", "value", "full", "<f2", "<c8", "<i4"])
     if kind == 3:
         return source.ConsumeFloat()
     if kind < 6:
         return [value(source, depth + 1) for _ in range(source.ConsumeIntInRange(0, 4))]
+    return tensor(source)
+
+
+def tensor(source):
     name = source.PickValueInList(list(SPELLINGS))
     shape = source.ConsumeIntListInRange(source.ConsumeIntInRange(0, 3), 0, 3)
     size = int(np.prod(shape)) * SPELLINGS[name].itemsize
     return {"dtype": name, "shape": shape, "data": source.ConsumeBytes(size).ljust(size, b"\1")}
 
 
+def random_graph(source):
+    names = ["a", "b", "c"]
+    request = {"inputs": {name: tensor(source) for name in names}, "steps": []}
+    for number in range(source.ConsumeIntInRange(1, 4)):
+        schema = source.PickValueInList(STEPS)
+        step = {"name": f"s{number}", "op": schema["title"]}
+        for key, described in list(schema["properties"].items())[2:]:
+            is_operand = {"type": "string"} in described.get("anyOf", ())
+            if key in schema["required"] or source.ConsumeProbability() < 0.3:
+                is_name = is_operand and source.ConsumeProbability() < 0.9
+                step[key] = source.PickValueInList(names) if is_name else value(source)
+        request["steps"].append(step)
+        names.append(step["name"])
+    request["steps"].append({"name": "all", "op": "sum", "x": names[-1]})
+    return request | {"output": "all", "wrt": names[: source.ConsumeIntInRange(0, 3)]}
+
+
 def changed_example(source, described):
     """Raw bytes seldom get past the decoder; these reach the checks and the kernels."""
     arguments = dict(described["example"])
+    if "steps" in arguments and "inputs" in arguments and source.ConsumeBool():
+        return msgpack.packb(random_graph(source))
+    if "properties" not in described["schema"]:
+        return msgpack.packb(value(source))
     for _ in range(source.ConsumeIntInRange(0, 4)):
         arguments[source.PickValueInList(list(described["schema"]["properties"]))] = value(source)
     return msgpack.packb(arguments)
@@ -77,6 +106,7 @@ def one_input(data):
     media_type = b"application/json" if mode == 1 else b"application/msgpack"
     status = loop.run_until_complete(status_of(path, media_type, body))
     assert status < 500, (path, body)
+    service.store.expire()
     assert (service.admission.in_flight, *service.admission.claimed) == (0, 0, 0)
 
 

@@ -5,15 +5,22 @@ from functools import cache
 
 import numpy as np
 
+from accuracy import DTYPES
 from gradserve_core.indexing import index_lists
 from gradserve_kernels.cuda.launch import Limits
+from gradserve_kernels.forward import fold
+from gradserve_kernels.forward.fold import plan as fold_plan
+from gradserve_kernels.forward.gather import plan as gather_plan
+from gradserve_kernels.forward.pointwise import plan as pointwise_plan
+from gradserve_kernels.forward.scan import Scan
+from gradserve_kernels.forward.scan import plan as scan_plan
 from gradserve_kernels.lanes import Lanes, reducing, strides_of
-from gradserve_kernels.ops import all_kernels
 from gradserve_kernels.ops.cumprod import plan as cumprod
 from gradserve_kernels.ops.reduce import plan as reduce
 from gradserve_kernels.ops.set_value import plan as set_value
 from gradserve_kernels.ops.set_value import set_value as check_set_value
 from gradserve_kernels.ops.topk import plan as topk
+from gradserve_kernels.warming import all_kernels
 
 H100 = Limits(multiprocessors=132, block_threads=1024, block_depth=64, shared_bytes=232448)
 T4 = Limits(multiprocessors=40, block_threads=1024, block_depth=64, shared_bytes=65536)
@@ -89,7 +96,7 @@ def reduction_problems(rule, dtype):
 def set_value_launches(shape, index, value_shape, dtype, aligned=True, limits=SMALL):
     out_grad = np.broadcast_to(np.zeros((), dtype), shape)
     spec = check_set_value(out_grad, **index_lists(index, shape), value_shape=value_shape).spec
-    gathering = set_value.plan_gathering(spec, out_grad.dtype, aligned, limits)
+    _, gathering = set_value.plan_gathering(spec, out_grad.dtype, aligned, limits)
     clearing = set_value.plan_clearing(spec, out_grad.itemsize, aligned)
     return [clearing.launch, gathering.launch, *cut_launches(gathering.cut)]
 
@@ -129,3 +136,31 @@ def topk_kernels():
         for (shape, k), itemsize, index_size in itertools.product(TOPK_PROBLEMS, (2, 4, 8), (4, 8))
     )
     return {launch.kernel for plan in plans for launch in (plan.check, plan.write)}
+
+
+SCANNED = [name for name in DTYPES if name != "int32"]
+FOLDS = [(rule, dtype.name) for rule, dtypes in fold.RULES.items() for dtype in dtypes]
+
+
+@cache
+def fold_problems(rule, dtype):
+    def launches(shape, axes):
+        plan = fold_plan.plan(fold.Fold(rule, shape, axes), np.dtype(dtype), SMALL)
+        return [plan.launch, *cut_launches(plan.cut)]
+
+    shapes = [*three_axes([1, 3, 37], LENGTHS[:-3]), *three_axes([1], [*LENGTHS[-3:], 40008])]
+    more = [((2, 20011, 3), (1,)), ((140_001,), (0,)), ((50, 3, 7, 5, 8), (0, 2, 4))]
+    return first_of_each([(shape, (1,)) for shape in shapes] + more, launches)
+
+
+def other_forward_kernels():
+    """Those of test_forward.py's scans, programs and topk."""
+    found = set()
+    for dtype in map(np.dtype, SCANNED):
+        found |= {*pointwise_plan.kernels_for(dtype), *gather_plan.kernels_for(dtype)}
+        for (shape, _), monoid in itertools.product(
+            cumprod_problems(dtype.name), ("Sums", "Products")
+        ):
+            plan = scan_plan.plan(Scan(monoid, Lanes(*shape), False, False), dtype, SMALL)
+            found |= {launch.kernel for launch in cumprod_launches(plan)}
+    return found

@@ -133,17 +133,31 @@ def pack(arguments):
     return msgpack.packb(arguments, default=lambda a: tensor(a.shape, a.tobytes(), a.dtype.name))
 
 
-def post(http, op, request, content_type="application/msgpack", **headers):
+def post_to(http, path, request, content_type="application/msgpack", **headers):
     body = pack(request) if isinstance(request, dict) else request
-    return http.post(f"/grad/{op}", content=body, headers={"Content-Type": content_type, **headers})
+    return http.post(path, content=body, headers={"Content-Type": content_type, **headers})
+
+
+def post(http, op, *arguments, **headers):
+    return post_to(http, f"/grad/{op}", *arguments, **headers)
 
 
 def gradients(response):
+    def as_array(fields):
+        if not isinstance(fields.get("data"), bytes):
+            return fields
+        return np.frombuffer(fields["data"], fields["dtype"]).reshape(fields["shape"])
+
     assert response.status_code == 200, response.text
-    return {
-        name: np.frombuffer(each["data"], each["dtype"]).reshape(each["shape"])
-        for name, each in msgpack.unpackb(response.content).items()
-    }
+    return msgpack.unpackb(response.content, object_hook=as_array)
+
+
+def graph_request(inputs, steps, output, wrt, **more):
+    return {"inputs": inputs, "steps": steps, "output": output, "wrt": wrt, **more}
+
+
+def run_graph(http, *arguments, **more):
+    return gradients(post_to(http, "/grad", graph_request(*arguments, **more)))
 
 
 def assert_problem(response, status, code, field=None, says=""):

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +16,8 @@ from accuracy import DTYPES
 from gradserve_kernels.cuda.grid import divisor
 from gradserve_kernels.cuda.launch import OPTIONS, source_text
 from gradserve_kernels.cuda.reduce_tiling import summary_size
+from gradserve_kernels.forward.fold import plan as fold
+from gradserve_kernels.forward.scan import plan as scan
 from gradserve_kernels.lanes import Lanes, reducing, strides_of
 from gradserve_kernels.ops.cumprod import plan as cumprod
 from gradserve_kernels.ops.reduce import plan as reduce
@@ -106,7 +109,7 @@ def test_kernels_compile(family, architecture):
         kernel
         for kernel in ALL_KERNELS
         if kernel.source.parent.name == family
-        and (architecture == 75 or re.search("bfloat16|short", kernel.name))
+        and (architecture == 75 or re.search("bfloat16|short|run_program|gather", kernel.name))
     )
     names = [kernel.name for kernel in chosen]
     text = source_text(chosen[0].source)
@@ -118,12 +121,13 @@ def test_kernels_compile(family, architecture):
 
 
 def test_plans_leave_room_for_the_structs_that_kernels_store():
-    claims = {cumprod.SOURCE: [], reduce.SOURCE: [], set_value.SOURCE: []}
+    claims = defaultdict(list)
     for dtype in map(np.dtype, DTYPES):
         claims[cumprod.SOURCE].append((f"Span<Wide<{dtype}>>", cumprod.span_size(dtype)))
-        rules = [(reduce, name) for name, dtypes in reduce.SUMMED_RULES.items() if dtype in dtypes]
-        for plan, name in [*rules, (set_value, "WideSum")]:
-            claims[plan.SOURCE].append((f"Summary<{name}<{dtype}>>", summary_size(name, dtype)))
+        claims[scan.SOURCE].append((f"Products::Monoid<{dtype}>", cumprod.span_size(dtype)))
+        for source, rules in {reduce.SOURCE: reduce.SUMMED_RULES, fold.SOURCE: fold.RULES}.items():
+            for name in (name for name, dtypes in rules.items() if dtype in dtypes):
+                claims[source].append((f"Summary<{name}<{dtype}>>", summary_size(name, dtype)))
     for source, sizes in claims.items():
         checks = "".join(f"static_assert(sizeof({kind}) <= {size});\n" for kind, size in sizes)
         assert compiler_log(source_text(source) + checks, 75) == ""
@@ -142,6 +146,6 @@ def test_a_jobs_claim_covers_its_scratch(shape, dtype, data):
     whole = Assignment(shape, tuple(map(range, shape)), tuple(axes))
     for plan, tensors in [
         (reduce.plan("Prod", merged, dtype, True, H100), 2 * size),
-        (set_value.plan_gathering(whole, dtype, True, H100), size),
+        (set_value.plan_gathering(whole, dtype, True, H100)[1], size),
     ]:
         assert sum(plan.cut.scratch if plan.cut else ()) <= tensors // 8 + 4096

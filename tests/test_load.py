@@ -242,11 +242,12 @@ def test_no_error_leaves_a_buffer_to_the_garbage_collector(tight):
     server, _ = tight
     send_random_requests(server, 0, 400, MIB)
     server.await_idle()
+    server.await_metrics({"refs": 0, "device_bytes stored": 0})
 
 
 def test_memory_and_descriptors_level_off_and_idle_memory_goes_back(device):
     flags = [f"--max-host-bytes={8 * MIB}", f"--max-device-bytes={8 * MIB}", "--trim-seconds=1"]
-    with running_server("--device", device, "--warm=float32", *flags) as server:
+    with running_server("--device", device, "--warm=float32,float64", *flags) as server:
         server.await_metrics({"ready": 1})
         marks = []
         for seed in range(5):

@@ -1,4 +1,4 @@
-"""Every kernel, in process. These are the tests to run under compute-sanitizer."""
+"""Every op's kernels, in process. These are the tests to run under compute-sanitizer."""
 
 import numpy as np
 import pytest
@@ -31,9 +31,7 @@ RULES = [(rule, d.name) for rule, dtypes in (LOCAL_RULES | SUMMED_RULES).items()
 
 
 @pytest.fixture
-def rng(device, monkeypatch):
-    if device == "cuda":
-        monkeypatch.setattr("gradserve_kernels.cuda.runtime._limits", lambda index: regimes.SMALL)
+def rng(small_gpu):
     return np.random.default_rng(0)
 
 
@@ -41,7 +39,10 @@ def test_these_tests_reach_every_kernel():
     problems = [each for rule in RULES for each in regimes.reduction_problems(*rule)]
     for dtype in DTYPES:
         problems += regimes.cumprod_problems(dtype) + regimes.set_value_problems(dtype)
-    reached = regimes.topk_kernels().union(*(found for _, found in problems))
+    problems += [each for fold in regimes.FOLDS for each in regimes.fold_problems(*fold)]
+    reached = (regimes.topk_kernels() | regimes.other_forward_kernels()).union(
+        *(found for _, found in problems)
+    )
     assert sorted(kernel.name for kernel in regimes.ALL_KERNELS ^ reached) == []
 
 

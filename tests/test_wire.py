@@ -22,7 +22,7 @@ import pytest
 import gradserve
 import gradserve_kernels as kernels
 from gradserve import AsyncClient, Client
-from gradserve.replies import read_tensors
+from gradserve.replies import read_reply
 from gradserve.responses import RawResponse
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.ops.cumprod import cumprod
@@ -104,7 +104,7 @@ def test_the_reply_reader_agrees_with_msgpack():
         "a" * 40: np.arange(70_000.0).reshape(-1, 1),
         "b": np.zeros((0, 2**33) + (1,) * 14, "i4"),
     }
-    body, reader = memoryview(pack(arrays)), read_tensors({})
+    body, reader = memoryview(pack(arrays)), read_reply({})
     try:
         while True:
             space = next(reader)

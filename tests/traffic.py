@@ -23,6 +23,21 @@ def _max(server, client, tag, rows):
     ).all()
 
 
+def _graph(server, client, tag, rows):
+    with client.put(np.full((rows, 4), tag, "f4")) as weights:
+        slope = client.grad(lambda x: np.sum(np.cumsum(x * weights, 1)), keep=True)(
+            np.ones(4, "f4")
+        )
+    with slope:
+        np.testing.assert_allclose(slope.numpy(), np.arange(4, 0, -1) * tag * rows, 1e-6)
+
+
+def _lost_ref(server, client, tag, rows):
+    (handle := client.put(np.ones(rows, "f4"))).free()
+    with pytest.raises(gradserve.UnknownRefError):
+        client.cumprod_grad(np.ones(rows, "f4"), handle, axis=0)
+
+
 def _wrong_axis(server, client, tag, rows):
     with pytest.raises(gradserve.InvalidArgumentError):
         client.cumprod_grad(*np.ones((2, rows, 4), "f4"), axis=2)
@@ -47,7 +62,8 @@ def _dropped(server, client, tag, rows):
     server.begin("cumprod", tagged_body(tag, rows), None if tag % 2 else rows * 16).close()
 
 
-KINDS = [*[_cumprod, _sum, _max] * 4, _wrong_axis, _wrong_index, _too_large, _malformed, _dropped]
+KINDS = [_cumprod, _sum, _max, _graph] * 3
+KINDS += [_lost_ref, _wrong_axis, _wrong_index, _too_large, _malformed, _dropped]
 
 
 def send_random_requests(server, seed, count, most_bytes):

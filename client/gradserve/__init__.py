@@ -1,6 +1,7 @@
 """The client of a gradserve server."""
 
 from gradserve.clients import AsyncClient, Client
+from gradserve.handles import Handle
 from gradserve_core.errors import (
     BusyError,
     DeviceLostError,
@@ -11,6 +12,7 @@ from gradserve_core.errors import (
     StalledError,
     StoreFullError,
     TooLargeError,
+    TraceError,
     TransportError,
     UnauthorizedError,
     UnknownOpError,
@@ -25,11 +27,13 @@ __all__ = [
     "DeviceLostError",
     "DrainingError",
     "GradserveError",
+    "Handle",
     "InvalidArgumentError",
     "MalformedBodyError",
     "StalledError",
     "StoreFullError",
     "TooLargeError",
+    "TraceError",
     "TransportError",
     "UnauthorizedError",
     "UnknownOpError",

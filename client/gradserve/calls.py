@@ -9,32 +9,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradserve import wire
-from gradserve.replies import decode_tensors, read_tensors
-from gradserve_core.errors import GradserveError, TransportError, quote
+from gradserve.replies import decode_reply, read_reply
+from gradserve_core.errors import GradserveError, TransportError, UnknownRefError, quote
 
 _ERRORS = {error.code: error for error in GradserveError.__subclasses__()}
 # Of an answer that holds no tensors, no more than this is read.
 MOST_TEXT_BYTES = 1 << 20
+_MISREADINGS = (ValueError, LookupError, TypeError, AttributeError)
 SMALL_BYTES = 16 * 1024
 LONGEST_RETRY_AFTER = 60
 
 
 class Call(NamedTuple):
-    """With a body, the result is what `pick` makes of the reply's tensors. Without, it is JSON."""
+    """The result is what `pick` makes of a msgpack reply. Without a `pick`, the reply is JSON."""
 
     method: str
     path: str
     body: wire.Body | None = None
     into: Mapping[str, NDArray[Any]] = {}
-    pick: Callable[[Any], object] = dict
+    pick: Callable[[Any], object] | None = None
+    session: str = ""
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
+        session = [(b"X-Session-ID", self.session.encode())] if self.session else []
         if self.body is None:
-            return []
+            return session
         return [
             (b"Content-Type", wire.MSGPACK.encode()),
             (b"Content-Length", b"%d" % self.body.size),
+            *session,
         ]
 
     @property
@@ -56,7 +60,7 @@ class Reply:
     def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
         self._call, self._status = call, response.status_code
         self._headers = headers = dict(response.headers.multi_items())
-        self._tensors: dict[str, NDArray[Any]] | None = None
+        self._tensors: Any = None
         self._text = bytearray()
         self._reader = None
         self._spare = self.space = memoryview(bytearray(SMALL_BYTES))
@@ -67,7 +71,7 @@ class Reply:
         if echo != request_id:
             raise self._foreign(f"its X-Request-ID is {quote(echo)}, not this call's {request_id}")
         if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
-            self._reader = read_tensors(call.into)
+            self._reader = read_reply(call.into)
             self.space = next(self._reader)
 
     def filled(self, count: int) -> None:
@@ -84,7 +88,7 @@ class Reply:
             self._tensors, self._reader, self.space = end.value, None, self._spare
         except GradserveError:
             raise
-        except (ValueError, KeyError) as error:
+        except _MISREADINGS as error:
             raise self._foreign(repr(error)) from error
 
     def add(self, chunk: bytes) -> None:
@@ -97,19 +101,24 @@ class Reply:
     def result(self) -> Any:
         if self._reader is not None:
             raise self._foreign("it was cut short")
-        if self._has_tensors:
+        if self._has_tensors and self._call.pick:
             try:
                 return self._call.pick(
-                    decode_tensors(self._text) if self._tensors is None else self._tensors
+                    decode_reply(self._text) if self._tensors is None else self._tensors
                 )
-            except (ValueError, KeyError) as error:
+            except _MISREADINGS as error:
                 raise self._foreign(repr(error)) from error
+        if self._status == 204 and self._call.method == "DELETE":
+            return None
         try:
-            if self._status == 200 and self._call.body is None:
+            if self._status == 200 and self._call.pick is None:
                 return msgspec.json.decode(self._text, type=dict[str, Any])
             problem = msgspec.json.decode(self._text, type=_Problem)
         except ValueError as error:
             raise self._foreign() from error
+        # Gone is what was asked for, and a retry finds it so.
+        if problem.code == UnknownRefError.code and self._call.method == "DELETE":
+            return None
         refusal = _ERRORS.get(problem.code, GradserveError)(problem.detail, problem.field)
         refusal.code = problem.code
         raise self._describe(refusal)

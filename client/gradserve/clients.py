@@ -6,30 +6,28 @@ import time
 from abc import abstractmethod
 from collections.abc import Coroutine
 from contextlib import aclosing, closing
-from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
+from typing import Any, Self, TypeAlias, TypeVar
 
 import httpx
-import numpy as np
 from numpy.typing import NDArray
 
 from gradserve.attempts import Attempts
 from gradserve.calls import Call
 from gradserve.destination import DEFAULT_URL, Destination, Trust
+from gradserve.handles import Handle
+from gradserve.remote import Info, Kept, Remote
 from gradserve.retries import Retries
 from gradserve.transport import SocketTransport
-from gradserve.wire import Body
-from gradserve_core.errors import InvalidArgumentError
-from gradserve_core.gradients import Gradient, Gradients, Pair, Task
-from gradserve_core.operands import check_writable
+from gradserve_core.gradients import Gradient, Pair
 
-Array: TypeAlias = NDArray[Any]
+# With `keep`, a gradient is a handle instead.
+Array: TypeAlias = NDArray[Any] | Any
 Arrays: TypeAlias = tuple[Array | None, Array | None]
-Info = TypeVar("Info")
 Result = TypeVar("Result")
 Later: TypeAlias = Coroutine[Any, Any, Result]
 
 
-class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
+class _Connected(Remote[Gradient, Pair, Info, Kept]):
     def __init__(
         self,
         url: str = DEFAULT_URL,
@@ -47,28 +45,18 @@ class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
         again. `tls` is a file of authorities to trust, or an SSLContext. `progress` shows a bar
         during long calls.
         """
+        super().__init__()
         self._destination = Destination(url, api_key, timeout, tls)
         self._retries, self._progress = Retries(retries), progress
         # By process: a forked child must not read its parent's replies.
         self._transports: dict[int, Any] = {}
 
-    def info(self) -> Info:
-        """The server's version, device, ops and limits."""
-        return cast(Info, self._perform(Call("GET", "info")))
-
     @abstractmethod
     def _new_transport(self) -> Any: ...
 
-    @abstractmethod
-    def _perform(self, call: Call) -> Any: ...
-
-    def _compute(self, task: Task) -> Any:
-        for array in task.into.values():
-            check_writable(array, np.ndarray)
-        if len(task.into) == 2 and np.may_share_memory(*task.into.values()):
-            raise InvalidArgumentError("into's two arrays overlap; give each its own", "into")
-        body = Body(task.tensors, **task.options)
-        return self._perform(Call("POST", f"grad/{task.op}", body, task.into, task.pick))
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickled, it keeps its key and its session, but no connection."""
+        return vars(self) | {"_transports": {}}
 
     def _transport(self) -> Any:
         process = os.getpid()
@@ -80,7 +68,7 @@ class _Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info]):
         return Attempts(call, self._destination, self._retries, self._progress)
 
 
-class Client(_Remote[Array, Arrays, dict[str, Any]]):
+class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
     """A connection to a gradserve server. Threads and forked processes may share one."""
 
     def _new_transport(self) -> SocketTransport:
@@ -109,7 +97,7 @@ class Client(_Remote[Array, Arrays, dict[str, Any]]):
         self.close()
 
 
-class AsyncClient(_Remote[Later[Array], Later[Arrays], Later[dict[str, Any]]]):
+class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]], Later[Handle]]):
     """`Client` for asyncio: the same arguments and methods, awaited. Use it in one event loop."""
 
     def _new_transport(self) -> httpx.AsyncHTTPTransport:

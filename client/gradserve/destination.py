@@ -21,7 +21,7 @@ class Destination:
     def __init__(
         self, url: str, api_key: str | None, timeout: float | None, tls: Trust | None
     ) -> None:
-        self.name = url
+        self.name, self._arguments = url, (url, api_key, timeout, tls)
         self.socket_path = url.removeprefix(UNIX) if url.startswith(UNIX) else None
         self._base = base = _base_url("http://localhost" if self.socket_path else url)
         # Gradients barely compress, so a proxy should not try.
@@ -31,6 +31,9 @@ class Destination:
         # Parsing a URL anew would show in a small call's time.
         self._url = lru_cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         self._tls = None if tls is None else _tls_context(tls, base)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Destination, self._arguments
 
     @cached_property
     def tls(self) -> ssl.SSLContext:

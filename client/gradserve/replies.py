@@ -1,8 +1,10 @@
 """Reads a msgpack reply as it arrives, so that each tensor's bytes land in their final array.
 
-A reader is a generator. It yields a view for its caller to fill, again and again.
+A reader is a generator. It yields a view for its caller to fill, again and again. In what it
+returns, each tensor's map has become an array.
 """
 
+import struct
 from collections.abc import Generator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -16,66 +18,68 @@ from gradserve_core.operands import check_destination
 Value = TypeVar("Value")
 Reader: TypeAlias = Generator[memoryview, None, Value]
 
-# By marker: how many bytes after it hold a number, or the length of a value of that kind.
+# By marker: the kind, and the format of the number or the length that follows.
 _LONG_FORMS = {
-    "number": {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8},
-    "map": {0xDE: 2},
-    "list": {0xDC: 2},
-    "text": {0xD9: 1},
-    "bytes": {0xC4: 1, 0xC5: 2, 0xC6: 4},
+    marker: (kind, ">" + form)
+    for kind, first, forms in [
+        ("bytes", 0xC4, "BHI"),
+        ("number", 0xCA, "fdBHIQ"),
+        ("text", 0xD9, "BH"),
+        ("list", 0xDC, "H"),
+        ("map", 0xDE, "H"),
+    ]
+    for marker, form in enumerate(forms, first)
 }
-_SHORT_FORMS = {
-    "number": range(0x80),
-    "map": range(0x80, 0x90),
-    "list": range(0x90, 0xA0),
-    "text": range(0xA0, 0xC0),
-    "bytes": range(0),
-}
+_SHORT_FORMS = {0xA0: "text", 0x90: "list", 0x80: "map", 0: "number"}
+# A graph's reply, its gradients, a tensor, its shape, a length.
+DEEPEST = 5
 
 
-def read_tensors(into: Mapping[str, NDArray[Any]]) -> Reader[dict[str, NDArray[Any]]]:
-    tensors = {}
-    for _ in range((yield from _count("map"))):
-        name = yield from _text()
-        tensors[name] = yield from _tensor(name, into.get(name))
-    return tensors
+def read_reply(into: Mapping[str, NDArray[Any]]) -> Reader[Any]:
+    """`into` has destinations for tensors, by their keys."""
+    return (yield from _value(into, "", DEEPEST))
 
 
-def _tensor(name: str, destination: NDArray[Any] | None) -> Reader[NDArray[Any]]:
-    """The server writes `data` last, so its array is known by then."""
+def _value(into: Mapping[str, NDArray[Any]], name: str, depth: int) -> Reader[Any]:
+    kind, count = yield from _head()
+    if not depth:
+        raise ValueError("it nests too deeply")
+    if kind == "map":
+        return (yield from _map(into, name, count, depth - 1))
+    if kind == "list":
+        items = []
+        for _ in range(count):
+            items.append((yield from _value(into, name, depth - 1)))
+        return items
+    if kind == "number":
+        return count
+    taken = yield from _take(count)
+    return taken.decode() if kind == "text" else taken
+
+
+def _map(into: Mapping[str, NDArray[Any]], name: str, count: int, depth: int) -> Reader[Any]:
     fields: dict[str, Any] = {}
-    for _ in range((yield from _count("map"))):
-        key = yield from _text()
-        if key == "dtype":
-            fields[key] = SPELLINGS[(yield from _text())]
-        elif key == "shape":
-            fields[key] = ()
-            for _ in range((yield from _count("list"))):
-                fields[key] += ((yield from _count("number")),)
-        elif key == "pad":
-            yield from _take((yield from _count("bytes")))
-        else:
-            shape, dtype = fields["shape"], fields["dtype"]
-            array = fields[key] = np.empty(shape, dtype) if destination is None else destination
+    for _ in range(count):
+        key = yield from _value(into, name, depth)
+        # The server writes a tensor's data last, so its array is known by then.
+        if key == "data" and isinstance(fields.get("dtype"), str):
+            shape, dtype = tuple(fields["shape"]), SPELLINGS[fields["dtype"]]
+            array = into[name] if name in into else np.empty(shape, dtype)
             check_destination(name, array, shape, dtype)
-            if (yield from _count("bytes")) != array.nbytes:
+            if (yield from _head()) != ("bytes", array.nbytes):
                 raise ValueError(f"{name}'s bytes disagree with its shape")
             yield np.asarray(array).reshape(-1).view(np.uint8).data
-    tensor: NDArray[Any] = fields["data"]
-    return tensor
+            return array
+        fields[key] = yield from _value(into, key, depth)
+    return fields
 
 
-def _count(kind: str) -> Reader[int]:
+def _head() -> Reader[tuple[str, Any]]:
     (marker,) = yield from _take(1)
-    if marker in _SHORT_FORMS[kind]:
-        return marker - _SHORT_FORMS[kind].start
-    if marker not in _LONG_FORMS[kind]:
-        raise ValueError(f"a msgpack {kind} cannot start with {bytes([marker])!r}")
-    return int.from_bytes((yield from _take(_LONG_FORMS[kind][marker])))
-
-
-def _text() -> Reader[str]:
-    return (yield from _take((yield from _count("text")))).decode()
+    if marker < 0xC0:
+        return next((kind, marker - n) for n, kind in _SHORT_FORMS.items() if marker >= n)
+    kind, form = _LONG_FORMS[marker]
+    return kind, struct.unpack(form, (yield from _take(struct.calcsize(form))))[0]
 
 
 def _take(count: int) -> Reader[bytearray]:
@@ -84,18 +88,14 @@ def _take(count: int) -> Reader[bytearray]:
     return taken
 
 
-class _Tensor(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data: bytearray
-
-
-_decoder = msgspec.msgpack.Decoder(dict[str, _Tensor])
-
-
-def decode_tensors(body: bytearray) -> dict[str, NDArray[Any]]:
+def decode_reply(body: bytearray) -> Any:
     """For a small reply, which is quicker to copy than to read piece by piece."""
-    return {
-        name: np.frombuffer(tensor.data, SPELLINGS[tensor.dtype]).reshape(tensor.shape)
-        for name, tensor in _decoder.decode(body).items()
-    }
+    return _with_arrays(msgspec.msgpack.decode(body))
+
+
+def _with_arrays(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if isinstance(data := value.get("data"), bytes):
+        return np.frombuffer(bytearray(data), SPELLINGS[value["dtype"]]).reshape(value["shape"])
+    return {key: _with_arrays(each) for key, each in value.items()}

@@ -19,6 +19,7 @@ class RawResponse:
             self.status, self.headers = _number(status), self._headers()
         found = {name.lower(): value.lower() for name, value in self.headers}
         self._chunked, length = b"transfer-encoding" in found, found.get(b"content-length")
+        length = b"0" if self.status == 204 else length
         # Of the body, or of the chunk in hand. None if only the connection's end will tell.
         self._left = 0 if self._chunked else None if length is None else _number(length)
         self._keeps_alive = version == b"HTTP/1.1" and found.get(b"connection") != b"close"

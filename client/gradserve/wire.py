@@ -1,6 +1,6 @@
 """The msgpack form of tensors, written without copying their bytes. Not public."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -29,19 +29,26 @@ def slices(parts: Iterable[bytes | bytearray | memoryview]) -> Iterator[memoryvi
 
 
 class Body:
-    """A map of tensors and options as msgpack. Large tensors stay views of the caller's arrays."""
+    """A tensor, or maps of tensors and options, as msgpack. Large tensors stay views."""
 
-    def __init__(self, tensors: Mapping[str, NDArray[Any]], **options: object) -> None:
+    def __init__(self, content: Any) -> None:
         self.size = 0
         self.parts: list[bytearray | memoryview] = []
-        self._add(b"\xde" + (len(tensors) + len(options)).to_bytes(2))
-        for name, value in options.items():
-            self._add(_pack(name) + pack_option(name, value))
-        for name, array in tensors.items():
-            self._add_tensor(name, array)
+        self._add_value("tensor", content)
 
     def slices(self) -> Iterator[memoryview]:
         return slices(self.parts)
+
+    def _add_value(self, name: str, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            self._add_tensor(name, value)
+        elif type(value) is dict:
+            self._add(b"\xde" + len(value).to_bytes(2))
+            for key, each in value.items():
+                self._add(_pack(str(key)))
+                self._add_value(key, each)
+        else:
+            self._add(pack_option(name, {"ref": value.ref} if hasattr(value, "ref") else value))
 
     def _add_tensor(self, name: str, array: NDArray[Any]) -> None:
         if array.nbytes > MOST_TENSOR_BYTES:
@@ -49,7 +56,7 @@ class Body:
             raise TooLargeError(detail, name)
         # By hand, since a packer would copy the data: 0x84 opens a map of four, 0xc6 a long bin.
         pieces = ("dtype", NAMES[array.dtype], "shape", array.shape, "pad")
-        head = _pack(name) + b"\x84" + b"".join(map(_pack, pieces))
+        head = b"\x84" + b"".join(map(_pack, pieces))
         tail = _pack("data") + b"\xc6" + array.nbytes.to_bytes(4)
         pad = -(self.size + len(head) + len(_pack(b"")) + len(tail)) % ALIGNMENT
         self._add(head + _pack(bytes(pad)) + tail)

@@ -18,6 +18,8 @@ FLOATS: tuple[DType, ...] = (np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype(
 INTEGERS: tuple[DType, ...] = (np.dtype("i4"), np.dtype("i8"))
 COMPLEX: tuple[DType, ...] = (np.dtype("c8"), np.dtype("c16"))
 DTYPES = FLOATS + INTEGERS + COMPLEX
+# What a comparison gives. It exists only inside a graph.
+MASK: DType = np.dtype(bool)
 
 # dtype.name is worked out anew on each use, which shows in a small call.
 NAMES = {dtype: dtype.name for dtype in DTYPES}
@@ -25,6 +27,20 @@ NAMES = {dtype: dtype.name for dtype in DTYPES}
 SPELLINGS = {name: dtype for dtype, name in NAMES.items()} | {
     dtype.str: dtype for dtype in DTYPES if dtype != BFLOAT16
 }
+
+
+def promote(*operands: DType | complex) -> DType:
+    """NumPy 2's rule, in which Python numbers are weak. bfloat16 goes as float16 does."""
+    dtypes = [each for each in operands if isinstance(each, np.dtype)]
+    if dtypes and dtypes.count(dtypes[0]) == len(operands):
+        return dtypes[0]
+    half, is_brain = FLOATS[0], BFLOAT16 in dtypes
+    stand_ins: list[Any] = [half if dtype == BFLOAT16 else dtype for dtype in dtypes]
+    stand_ins += [type(each)(0) for each in operands if not isinstance(each, np.dtype)]
+    result: DType = np.result_type(*stand_ins)
+    if result == half and is_brain:
+        return FLOATS[2] if half in dtypes else BFLOAT16
+    return result
 
 
 def unsupported_dtype(

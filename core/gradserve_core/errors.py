@@ -29,6 +29,13 @@ class TransportError(GradserveError):
     status: int | None = None
 
 
+class TraceError(GradserveError, TypeError):
+    """A traced function does something that a graph cannot."""
+
+    code = "untraceable"
+    status: int | None = None
+
+
 class MalformedBodyError(GradserveError):
     """The body is not a msgpack or JSON map, or is cut short."""
 
@@ -48,7 +55,7 @@ class UnknownOpError(GradserveError):
 
 
 class UnknownRefError(GradserveError):
-    """The server does not hold that tensor."""
+    """The server does not hold that resident tensor. Put it again."""
 
     code, status = "unknown_ref", 404
 

@@ -28,6 +28,7 @@ class Task(NamedTuple):
     options: Mapping[str, object]
     into: Mapping[str, Any]
     pick: Callable[[Mapping[str, Any]], object]
+    keep: bool
 
 
 class Gradients(ABC, Generic[Gradient, Pair]):
@@ -35,6 +36,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
     with or without the reduced axes' ones, whatever `keepdim` says.
 
     `into` is an array for the gradient to be written to and returned in, instead of a new one.
+    With `keep` it stays on the server, and a handle comes back.
     """
 
     @abstractmethod
@@ -44,10 +46,10 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         return as_arrays(operands)
 
     def _x_grad(
-        self, op: str, into: Any, options: Mapping[str, object], **tensors: object
+        self, op: str, into: Any, keep: bool, options: Mapping[str, object], **tensors: object
     ) -> Gradient:
         given = {} if into is None else {"x_grad": into}
-        task = Task(op, self._arrays(tensors), options, given, itemgetter("x_grad"))
+        task = Task(op, self._arrays(tensors), options, given, itemgetter("x_grad"), keep)
         return cast(Gradient, self._compute(task))
 
     def cumprod_grad(
@@ -60,6 +62,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         exclusive: bool = False,
         reverse: bool = False,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `cumprod(x, axis)`. Give `axis` or its synonym `dim`.
 
@@ -67,7 +70,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         end.
         """
         options = {"axis": axis, "dim": dim, "exclusive": exclusive, "reverse": reverse}
-        return self._x_grad("cumprod", into, options, x=x, out_grad=out_grad)
+        return self._x_grad("cumprod", into, keep, options, x=x, out_grad=out_grad)
 
     def sum_grad(
         self,
@@ -78,10 +81,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `sum(x, axis)`, for an x of `x_shape`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("sum", into, options | {"x_shape": x_shape}, out_grad=out_grad)
+        return self._x_grad("sum", into, keep, options | {"x_shape": x_shape}, out_grad=out_grad)
 
     def mean_grad(
         self,
@@ -92,10 +96,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `mean(x, axis)`, for an x of `x_shape`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("mean", into, options | {"x_shape": x_shape}, out_grad=out_grad)
+        return self._x_grad("mean", into, keep, options | {"x_shape": x_shape}, out_grad=out_grad)
 
     def prod_grad(
         self,
@@ -106,10 +111,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `prod(x, axis)`, zeros included."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("prod", into, options, x=x, out_grad=out_grad)
+        return self._x_grad("prod", into, keep, options, x=x, out_grad=out_grad)
 
     def max_grad(
         self,
@@ -121,10 +127,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         keepdim: bool = False,
         ties: Ties = "split",
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `max(x, axis)`. Equal maxima share it, or with "full" each get all."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("max", into, options | {"ties": ties}, x=x, out_grad=out_grad)
+        return self._x_grad("max", into, keep, options | {"ties": ties}, x=x, out_grad=out_grad)
 
     def min_grad(
         self,
@@ -136,10 +143,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         keepdim: bool = False,
         ties: Ties = "split",
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `min(x, axis)`. Equal minima share it, or with "full" each get all."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("min", into, options | {"ties": ties}, x=x, out_grad=out_grad)
+        return self._x_grad("min", into, keep, options | {"ties": ties}, x=x, out_grad=out_grad)
 
     amax_grad = max_grad
     amin_grad = min_grad
@@ -153,10 +161,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `log(sum(exp(x), axis))`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("logsumexp", into, options, x=x, out_grad=out_grad)
+        return self._x_grad("logsumexp", into, keep, options, x=x, out_grad=out_grad)
 
     def frobenius_norm_grad(
         self,
@@ -167,10 +176,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         reduce_all: bool = False,
         keepdim: bool = False,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of `sqrt(sum(x ** 2, axis))`."""
         options = _axes(axis, reduce_all, keepdim)
-        return self._x_grad("frobenius_norm", into, options, x=x, out_grad=out_grad)
+        return self._x_grad("frobenius_norm", into, keep, options, x=x, out_grad=out_grad)
 
     def p_norm_grad(
         self,
@@ -184,6 +194,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         epsilon: float = 0.0,
         ties: Ties = "split",
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """`out_grad * sign(x) * (|x| / (norm + epsilon)) ** (porder - 1)`.
 
@@ -191,7 +202,12 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         """
         options = {"porder": porder, "axis": axis, "asvector": asvector, "keepdim": keepdim}
         return self._x_grad(
-            "p_norm", into, options | {"epsilon": epsilon, "ties": ties}, x=x, out_grad=out_grad
+            "p_norm",
+            into,
+            keep,
+            options | {"epsilon": epsilon, "ties": ties},
+            x=x,
+            out_grad=out_grad,
         )
 
     def topk_grad(
@@ -202,10 +218,11 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         x_shape: Sequence[int],
         axis: int = -1,
         into: Any = None,
+        keep: bool = False,
     ) -> Gradient:
         """The gradient of top-k: `out_grad` at `indices` along `axis`, and 0 elsewhere."""
         options = {"x_shape": x_shape, "axis": axis}
-        return self._x_grad("topk", into, options, indices=indices, out_grad=out_grad)
+        return self._x_grad("topk", into, keep, options, indices=indices, out_grad=out_grad)
 
     def set_value_grad(
         self,
@@ -215,6 +232,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         value_shape: Sequence[int] | None = None,
         wrt: Sequence[Literal["x", "value"]] | None = None,
         into: tuple[Any, Any] | None = None,
+        keep: bool = False,
     ) -> Pair:
         """The gradients of `x[index] = value`, as `(x_grad, value_grad)`.
 
@@ -232,7 +250,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
                 "into must be a pair: an array or None for each gradient", "into"
             )
         given = {name: a for name, a in zip(_PAIR, into or (), strict=False) if a is not None}
-        return cast(Pair, self._compute(Task("set_value", tensors, options, given, _pair)))
+        return cast(Pair, self._compute(Task("set_value", tensors, options, given, _pair, keep)))
 
 
 def _axes(axis: AxisOption, reduce_all: bool, keepdim: bool) -> dict[str, object]:

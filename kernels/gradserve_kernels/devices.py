@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import InvalidArgumentError, quote
 from gradserve_kernels.job import Array, Job
 
@@ -28,7 +29,13 @@ class Device(Protocol):
         """The job's outputs, on this device. Inputs that are elsewhere are copied to it."""
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        """Fills `outputs`, which like the inputs are on the host. Returns seconds by phase."""
+        """Fills `outputs`, and returns seconds by phase. Tensors are on the host or resident."""
+
+    def resident(self, shape: Shape, dtype: DType) -> Array:
+        """An array on this device that is meant to last."""
+
+    def copy(self, source: Array, target: Array) -> float:
+        """Between the host and resident arrays. Returns the seconds that it took."""
 
     def host_memory(self, size: int) -> Array:
         """Bytes of the kind that this device reads and writes fastest."""
@@ -67,6 +74,15 @@ class Cpu:
         start = perf_counter()
         self.run(job, outputs)
         return {"upload": 0, "compute": perf_counter() - start, "download": 0}
+
+    def resident(self, shape: Shape, dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def copy(self, source: Array, target: Array) -> float:
+        start = perf_counter()
+        # As bytes, which NumPy copies without the GIL, whatever the dtype.
+        np.copyto(target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8))
+        return perf_counter() - start
 
     def host_memory(self, size: int) -> Array:
         return np.empty(size, np.uint8)

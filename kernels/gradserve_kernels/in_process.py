@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from gradserve_core.gradients import Gradients, Task
 from gradserve_core.operands import as_arrays, check_destination, check_writable
 from gradserve_core.options import pack_options
 from gradserve_kernels.devices import device_of, is_cupy
-from gradserve_kernels.job import Array, Job
+from gradserve_kernels.job import Array, Job, Outline
 from gradserve_kernels.ops import OPS
 
 _CHECKS = {op.name: op.check for op in OPS}
@@ -24,6 +24,8 @@ class InProcess(Gradients[Array, tuple[Array, Array]]):
         return as_arrays(operands, _as_array)
 
     def _compute(self, task: Task) -> Any:
+        if task.keep:
+            raise InvalidArgumentError("keep needs a server to keep the gradient on", "keep")
         tensors = task.tensors
         outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
         job = _checked(task.op, pack_options(task.options), *outlines)
@@ -39,22 +41,17 @@ def _check_destinations(job: Job, into: Mapping[str, Any]) -> None:
     for place, (name, array) in enumerate(into.items(), len(job.inputs)):
         check_writable(array, kind)
         if name in job.outputs:
-            check_destination(name, array, job.outputs[name], job.dtype)
+            check_destination(name, array, *job.outputs[name])
         if any(isinstance(a, kind) and np.may_share_memory(a, array) for a in arrays[:place]):
             raise InvalidArgumentError(
                 "into overlaps another argument; give it its own array", "into"
             )
 
 
-class _Outline(NamedTuple):
-    shape: Shape
-    dtype: DType
-
-
 @lru_cache(maxsize=1024)
 def _checked(op: str, options: bytes, *outlines: tuple[str, Shape, DType]) -> Job:
     """Cached, since checking can take longer than a kernel. As bytes, 1 differs from True."""
-    tensors = {name: _Outline(shape, dtype) for name, shape, dtype in outlines}
+    tensors = {name: Outline(shape, dtype) for name, shape, dtype in outlines}
     job: Job = _CHECKS[op](**tensors, **msgspec.msgpack.decode(options))
     return job
 

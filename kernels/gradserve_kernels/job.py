@@ -1,7 +1,7 @@
 """What an op is: a function that checks its arguments and describes the work as a Job."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -23,6 +23,21 @@ class Tensor(Protocol):
     def dtype(self) -> DType: ...
 
 
+class Outline(NamedTuple):
+    """A tensor without its elements."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 class Job(NamedTuple):
     """Checked work that has allocated nothing yet.
 
@@ -33,37 +48,35 @@ class Job(NamedTuple):
     family: str
     spec: object
     inputs: Mapping[str, Array]
-    outputs: Mapping[str, Shape]
-    dtype: DType
+    outputs: Mapping[str, Outline]
+    # What it needs beside its tensors, if that is not an eighth of them at most.
+    known_scratch: int | None = None
 
     @property
-    def output_size(self) -> int:
-        return sum(map(math.prod, self.outputs.values()))
-
-    @property
-    def output_bytes(self) -> int:
-        return self.output_size * self.dtype.itemsize
-
-    @property
-    def device_bytes(self) -> int:
-        """At least what a run from the host takes. A test holds the plans' scratch to an eighth."""
-        tensors = self.output_bytes + sum(array.nbytes for array in self.inputs.values())
-        return tensors + tensors // 8
+    def scratch_bytes(self) -> int:
+        if self.known_scratch is not None:
+            return self.known_scratch
+        return total_bytes([*self.inputs.values(), *self.outputs.values()]) // 8
 
     def allocate(
         self, empty: Callable[[Shape, DType], Array], into: Mapping[str, Array]
     ) -> dict[str, Array]:
         """The outputs: those in `into`, and new ones for the rest."""
-        if self.output_size >= 2**59:
-            raise TooLargeError(f"no array can hold {self.output_size:,} elements")
+        for output in self.outputs.values():
+            if output.size >= 2**59:
+                raise TooLargeError(f"no array can hold {output.size:,} elements")
         return {
-            name: into[name] if name in into else empty(shape, self.dtype)
-            for name, shape in self.outputs.items()
+            name: into[name] if name in into else empty(*output)
+            for name, output in self.outputs.items()
         }
 
     def run(self, backend: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
-        if self.output_size:
+        if any(output.size for output in outputs.values()):
             implementation(self.family, backend)(self.spec, **inputs, **outputs)
+
+
+def total_bytes(tensors: Iterable[Array]) -> int:
+    return sum([tensor.nbytes for tensor in tensors])
 
 
 @cache

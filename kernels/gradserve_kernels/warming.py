@@ -1,29 +1,41 @@
-"""Compiles kernels ahead of their first use."""
+"""The fixed set of kernels, and compiling them ahead of their first use."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from gradserve_core.dtypes import DType
-from gradserve_kernels.devices import Cpu, Device
+from gradserve_core.dtypes import DTYPES, DType
+from gradserve_kernels.cuda.launch import Kernel
+from gradserve_kernels.devices import Device
+from gradserve_kernels.forward import fold, gather, pointwise, scan
+from gradserve_kernels.graph import graph
 from gradserve_kernels.job import implementation
-from gradserve_kernels.ops import FAMILIES, all_kernels
+from gradserve_kernels.ops import FAMILIES
 from gradserve_kernels.ops.cumprod import cumprod
 
 if TYPE_CHECKING:
     from gradserve_kernels.cuda.gpu import Gpu
 
 # Between them these reach each of the CPU's kernels.
-CPU_SHAPES = ((2, 8), (1 << 17, 1))
+SHAPES = ((2, 8), (1 << 17, 1))
+_FAMILIES = (*FAMILIES, fold, gather, pointwise, scan)
+_STEPS = [{"name": "y", "op": "cumprod", "x": "x", "axis": 0}]
+
+
+def all_kernels(dtypes: Sequence[DType] = DTYPES) -> set[Kernel]:
+    """Every CUDA kernel of this project's that a request in these dtypes can need."""
+    plans = [import_module(f"{family.__name__}.plan") for family in _FAMILIES]
+    return {kernel for plan in plans for dtype in dtypes for kernel in plan.kernels_for(dtype)}
 
 
 def warm(device: Device, dtypes: Sequence[DType]) -> None:
-    """Everything that single ops in these dtypes can need."""
-    for family in FAMILIES:
+    for family in _FAMILIES:
         implementation(family.__name__, device.backend)
-    if isinstance(device, Cpu):
-        for ones in (np.ones(shape, dtype) for dtype in dtypes for shape in CPU_SHAPES):
-            device.run(cumprod(ones, ones, axis=0), {})
-    else:
+    if device.backend == "cuda":
         cast("Gpu", device).compile(all_kernels(dtypes))
+        return
+    for ones in (np.ones(shape, dtype) for dtype in dtypes for shape in SHAPES):
+        device.run(cumprod(ones, ones, axis=0), {})
+        device.run(graph({"x": ones}, _STEPS, "y", []), {})

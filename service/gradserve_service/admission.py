@@ -55,6 +55,8 @@ class Admission:
         self.budget = Memory(settings.max_host_bytes, settings.max_device_bytes)
         self.claimed = self._peak = Memory()
         self.in_flight = 0
+        # What resident tensors have of the device's budget.
+        self.stored = 0
         self._settings = settings
         self._queue: dict[Claim, _Wish] = {}
 
@@ -73,6 +75,9 @@ class Admission:
             if needed > most:
                 detail = f"the request needs {needed:,} bytes of {kind} memory"
                 raise TooLargeError(f"{detail}; the server's max_{kind}_bytes is {most:,}")
+        if total.device + self.stored > self.budget.device and not self._is_small(total):
+            detail = f"the request needs {total.device:,} bytes of device memory"
+            raise BusyError(f"{detail}, but resident tensors have {self.stored:,} of the budget")
         if self._fits(claim, total) and (not self._queue or self._is_small(total)):
             self.assign(claim, total)
             return
@@ -129,7 +134,7 @@ class Admission:
         elif self.claimed.host > claim.held.host and not total.device:
             # Bodies that left no room for a reply would be uploaded only to be refused.
             host += total.host // 2
-        return host <= budget.host and device <= budget.device
+        return host <= budget.host and device + self.stored <= budget.device
 
     def _is_small(self, total: Memory) -> bool:
         host, device = self.budget

@@ -13,14 +13,14 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from gradserve_core.dtypes import MAX_RANK, NAMES
-from gradserve_core.errors import BusyError, DeviceLostError, DrainingError, UnauthorizedError
+from gradserve_core.errors import UnauthorizedError
 from gradserve_kernels.ops import OPS
 from gradserve_service import spec
 from gradserve_service.access import DOCS_ASSETS, Keys
 from gradserve_service.gate import Gate
 from gradserve_service.metrics import Metrics
 from gradserve_service.problems import refuse_unrouted
-from gradserve_service.routes import add_computing_routes
+from gradserve_service.routes import add_tensor_routes
 from gradserve_service.service import Service
 
 
@@ -59,7 +59,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: refuse_unrouted},
     )
-    shortcuts, metrics = add_computing_routes(app, service), Metrics(service)
+    shortcuts, metrics = add_tensor_routes(app, service), Metrics(service)
     app.add_middleware(Gate, Keys(service.settings.api_keys), metrics, shortcuts)
     _add_service_routes(app, service, metrics)
     spec.add_shared_parts(app)
@@ -74,7 +74,7 @@ def _add_service_routes(app: FastAPI, service: Service, counted: Metrics) -> Non
         ops={op.name: [NAMES[dtype] for dtype in op.dtypes] for op in OPS},
         limits=service.settings.limits | {"max_rank": MAX_RANK},
     )
-    unready = spec.problems(BusyError, DrainingError, DeviceLostError)
+    unready = spec.problems(*spec.UNAVAILABLE)
     guarded = spec.problems(UnauthorizedError)
 
     @app.head("/health/live", include_in_schema=False)

@@ -1,7 +1,7 @@
 """How msgpack and JSON differ, in requests and in replies."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -18,7 +18,7 @@ from gradserve_core.errors import (
     quote,
 )
 from gradserve_core.operands import NON_FINITE
-from gradserve_kernels.job import Job
+from gradserve_kernels.job import Outline, total_bytes
 from gradserve_service.settings import Settings
 from gradserve_service.survey import has_more_plain_bytes
 
@@ -44,11 +44,11 @@ class Encoding(Protocol):
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         """Plain bytes are all but tensors' raw ones."""
 
-    def reply_bytes(self, job: Job, settings: Settings) -> int:
-        """The memory that the job's reply takes. Raises if it cannot be sent."""
+    def reply_bytes(self, outputs: Collection[Outline], settings: Settings) -> int:
+        """The memory that a reply with these tensors takes. Raises if it cannot be sent."""
 
-    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
-        """The reply, in parts."""
+    def encode(self, reply: object) -> list[Any]:
+        """A tensor, or maps of tensors and plain values, in parts."""
 
 
 # msgspec would work out how to read a type anew on each use.
@@ -75,14 +75,14 @@ class Msgpack:
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         return len(body) > most and has_more_plain_bytes(body, most)
 
-    def reply_bytes(self, job: Job, settings: Settings) -> int:
-        size = job.output_bytes
+    def reply_bytes(self, outputs: Collection[Outline], settings: Settings) -> int:
+        size = total_bytes(outputs)
         if size > (limit := min(settings.max_reply_bytes, wire.MOST_TENSOR_BYTES)):
             raise TooLargeError(f"the reply would have {size:,} bytes; the limit is {limit:,}")
         return size
 
-    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
-        return wire.Body(tensors).parts
+    def encode(self, reply: object) -> list[Any]:
+        return wire.Body(reply).parts
 
 
 class Json:
@@ -102,22 +102,22 @@ class Json:
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         return len(body) > most
 
-    def reply_bytes(self, job: Job, settings: Settings) -> int:
-        if job.dtype.kind == "c":
-            detail = "JSON carries no complex tensors; use msgpack"
-            raise InvalidArgumentError(detail, next(iter(job.inputs)))
+    def reply_bytes(self, outputs: Collection[Outline], settings: Settings) -> int:
+        if any(output.dtype.kind == "c" for output in outputs):
+            raise InvalidArgumentError("JSON carries no complex tensors; use msgpack")
+        count = sum(output.size for output in outputs)
         # The text's length is not known beforehand, so a number counts as 8 bytes.
-        if job.output_size > (most := min(settings.max_reply_bytes, settings.max_json_bytes) // 8):
-            detail = f"the reply would have {job.output_size:,} numbers; JSON takes {most:,}"
+        if count > (most := min(settings.max_reply_bytes, settings.max_json_bytes) // 8):
+            detail = f"the reply would have {count:,} numbers; JSON takes {most:,}"
             raise TooLargeError(f"{detail}, so use msgpack")
-        return job.output_size * JSON_NUMBER_BYTES
+        return count * JSON_NUMBER_BYTES
 
-    def encode(self, tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
-        reply = {
-            name: {"dtype": NAMES[array.dtype], "shape": array.shape, "data": _json_list(array)}
-            for name, array in tensors.items()
-        }
-        return [msgspec.json.encode(reply)]
+    def encode(self, reply: object) -> list[Any]:
+        return [msgspec.json.encode(reply, enc_hook=_json_tensor)]
+
+
+def _json_tensor(array: NDArray[Any]) -> object:
+    return {"dtype": NAMES[array.dtype], "shape": array.shape, "data": _json_list(array)}
 
 
 def _json_list(array: NDArray[Any]) -> msgspec.Raw:
@@ -142,6 +142,12 @@ _ENCODINGS: dict[str, Encoding] = {
     "application/vnd.msgpack": Msgpack(),
     JSON: Json(),
 }
+
+
+def encoding_asked_for(headers: Mapping[str, str]) -> Encoding:
+    """For a request that has no body."""
+    accepted = headers.get("accept", "")
+    return _ENCODINGS[JSON if JSON in accepted and "msgpack" not in accepted else wire.MSGPACK]
 
 
 def encoding_for(headers: Mapping[str, str]) -> Encoding:

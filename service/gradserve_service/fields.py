@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, TooLargeError, quote
 from gradserve_core.operands import NON_FINITE, from_numbers
-from gradserve_service.encodings import Encoding
+from gradserve_kernels.job import Array
+from gradserve_service.encodings import Encoding, Json
 
 TENSOR_LAYOUT = 'a tensor is {"dtype": "float32", "shape": [2, 3], "data": bytes or numbers}'
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
@@ -26,30 +27,53 @@ MOST_IN_PROCESS = 256 * 1024
 
 
 class _TensorMap(msgspec.Struct, forbid_unknown_fields=True):
-    dtype: Raw
-    data: Raw
+    dtype: Raw = ABSENT
     shape: Raw = ABSENT
+    data: Raw = ABSENT
     pad: Raw = ABSENT
+    # What a reply says of a ref may be sent back whole.
+    ref: Raw = ABSENT
+    expires_in: Raw = ABSENT
 
 
 class FieldReader:
-    """All but tensors' raw bytes become Python objects on the way, so those are limited."""
+    """All but tensors' raw bytes become Python objects on the way, so those are limited.
 
-    def __init__(self, encoding: Encoding, most_plain_bytes: int) -> None:
-        self._encoding = encoding
-        self._limit = self._left = most_plain_bytes
+    `find` gives the resident tensor for a ref, and takes the field's name for its error.
+    """
+
+    def __init__(
+        self, body: memoryview, encoding: Encoding, limit: int, find: Callable[[str, str], Array]
+    ) -> None:
+        if encoding.has_more_plain_bytes(body, limit + MOST_IN_PROCESS):
+            raise _too_many_numbers(limit)
+        self.encoding, self._find = encoding, find
+        self._limit = self._left = limit
+        # By id.
+        self.residents: set[int] = set()
+        self.decoded_bytes = 0
+
+    def entries(self, field: str, raw: Raw) -> dict[str, Raw]:
+        try:
+            entries: dict[str, Raw] = self.encoding.decode(raw, dict[str, Raw])
+        except UNREADABLE as error:
+            raise InvalidArgumentError(f"{field} must map names to tensors", field) from error
+        return entries
 
     def option(self, field: str, raw: Raw, kind: Any = Any, part: str = "") -> Any:
         if len(raw) > MOST_IN_PROCESS:
             detail = f"{field}{part} has {len(raw):,} bytes; the most is {MOST_IN_PROCESS:,}"
             raise TooLargeError(detail, field)
-        return _decode(self._encoding, field, raw, kind, part)
+        return _decode(self.encoding, field, raw, kind, part)
 
     def tensors(self, given: Mapping[str, Raw]) -> dict[str, NDArray[Any]]:
-        """Bare numbers take the dtype of the first typed tensor but `indices` and `out`."""
+        """Bare numbers take the dtype of the first typed tensor but `indices` and `out`.
+
+        Beside both integers and floats, they take the floats'.
+        """
         tensors, bare = {}, {}
         for name, raw in given.items():
-            if (form := self._encoding.form(raw)) == "map":
+            if (form := self.encoding.form(raw)) == "map":
                 tensors[name] = self._typed(name, raw)
             elif form == "plain":
                 bare[name] = raw
@@ -57,22 +81,30 @@ class FieldReader:
                 what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
                 raise InvalidArgumentError(f"{name} is {what}; {TENSOR_LAYOUT}", name)
         lenders = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
-        shared = lenders[0] if lenders else np.dtype("f8")
+        shared = min(lenders, key=lambda dtype: dtype.kind == "i", default=np.dtype("f8"))
         for name, raw in bare.items():
             dtype = {"indices": np.dtype("i8"), "out": np.dtype("f8")}.get(name, shared)
             tensors[name] = self._numbers(name, raw, dtype)
         return tensors
 
     def _typed(self, field: str, raw: Raw) -> NDArray[Any]:
-        parts: _TensorMap = _decode(self._encoding, field, raw, _TensorMap)
-        name = self.option(field, parts.dtype, str, "'s dtype")
-        if (dtype := SPELLINGS.get(name)) is None:
+        parts: _TensorMap = _decode(self.encoding, field, raw, _TensorMap)
+        name = self.option(field, parts.dtype, str, "'s dtype") if len(parts.dtype) else None
+        if name is not None and name not in SPELLINGS:
             raise unsupported_dtype(field, name)
         shape = self.option(field, parts.shape, list[int], "'s shape") if len(parts.shape) else None
-        if self._encoding.form(parts.data) == "bytes":
+        if len(parts.ref) and not len(parts.data):
+            return self._resident(field, self.option(field, parts.ref, str, "'s ref"), name, shape)
+        if name is None or not len(parts.data) or len(parts.ref) or len(parts.expires_in):
+            fault = "has no dtype" if name is None else "needs either data or a ref"
+            raise InvalidArgumentError(f"{field} {fault}; {TENSOR_LAYOUT}", field)
+        dtype = SPELLINGS[name]
+        if dtype.kind == "c" and isinstance(self.encoding, Json):
+            raise InvalidArgumentError("JSON carries no complex tensors; use msgpack", field)
+        if self.encoding.form(parts.data) == "bytes":
             if shape is None:
                 raise InvalidArgumentError(f"{field} has no shape; {TENSOR_LAYOUT}", field)
-            return _view(field, dtype, shape, self._encoding.decode(parts.data, memoryview))
+            return _view(field, dtype, shape, self.encoding.decode(parts.data, memoryview))
         array = self._numbers(field, parts.data, dtype)
         if shape is None or (wanted := check_shape(field, shape)) == array.shape:
             return array
@@ -84,15 +116,30 @@ class FieldReader:
     def _numbers(self, field: str, raw: Raw, dtype: DType) -> NDArray[Any]:
         self._left -= len(raw)
         if self._left < 0:
-            raise too_many_numbers(self._limit, field)
+            raise _too_many_numbers(self._limit, field)
         if len(raw) <= MOST_IN_PROCESS:
-            return _read_numbers(self._encoding, field, raw, dtype)
-        # A body with this much in it is decoded on one of AnyIO's threads.
-        arguments = (self._encoding, field, bytes(raw), dtype)
-        return anyio.from_thread.run(_read_in_helper, *arguments)
+            array = _read_numbers(self.encoding, field, raw, dtype)
+        else:
+            # A body with this much in it is decoded on one of AnyIO's threads.
+            array = anyio.from_thread.run(_read_in_helper, self.encoding, field, bytes(raw), dtype)
+        self.decoded_bytes += array.nbytes
+        return array
+
+    def _resident(
+        self, field: str, ref: str, dtype: str | None, shape: list[int] | None
+    ) -> NDArray[Any]:
+        array: NDArray[Any] = self._find(ref, field)
+        if SPELLINGS.get(dtype or "", array.dtype) != array.dtype or shape not in (
+            None,
+            [*array.shape],
+        ):
+            detail = f"{field}'s ref is of {NAMES[array.dtype]} {list(array.shape)}; give it alone"
+            raise InvalidArgumentError(detail, field)
+        self.residents.add(id(array))
+        return array
 
 
-def too_many_numbers(limit: int, field: str | None = None) -> TooLargeError:
+def _too_many_numbers(limit: int, field: str | None = None) -> TooLargeError:
     detail = f"number lists may take {limit:,} bytes in all; send {field or 'tensors'} as bytes"
     return TooLargeError(detail, field)
 

@@ -31,6 +31,7 @@ class Metrics:
         admission, pool = service.admission, service.pool
         gauge("ready", "1 while /health/ready passes.", now=lambda: service.lifecycle.is_ready)
         gauge("in_flight", "Requests served or waiting.", now=lambda: admission.in_flight)
+        gauge("refs", "Resident tensors.", now=lambda: len(service.store))
         gauge("kernels", "Kernels compiled or loaded from disk.", now=kernels_ready)
         gauge(
             "queued",
@@ -55,12 +56,13 @@ class Metrics:
             budget=lambda: admission.budget.device,
             claimed=lambda: admission.claimed.device,
             held=service.device.held_memory,
+            stored=lambda: admission.stored,
         )
 
     def record(self, exchange: Exchange) -> None:
         self._requests.labels(exchange.route, exchange.code).inc()
         self._bytes.labels("received").inc(exchange.received)
         self._bytes.labels("sent").inc(exchange.sent)
-        if "compute" in exchange.phases:
+        if not exchange.phases.keys().isdisjoint(("upload", "download")):
             for phase, seconds in exchange.phases.items():
                 self._phases.labels(phase).observe(seconds)

@@ -1,9 +1,10 @@
-"""An op's request arguments, read from its signature."""
+"""A request's arguments, read from the signature of the function that checks them."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gradserve_kernels.job import Op, Tensor
+from gradserve_kernels.job import Tensor
 
 
 class Parameter(NamedTuple):
@@ -15,10 +16,12 @@ class Parameter(NamedTuple):
         return self.default is inspect.Parameter.empty
 
     @property
-    def is_tensor(self) -> bool:
-        return self.annotation in (Tensor, Tensor | None)
+    def holds_tensors(self) -> bool:
+        return self.annotation in (Tensor, Tensor | None, Mapping[str, Tensor])
 
 
-def parameters_of(op: Op) -> dict[str, Parameter]:
-    parameters = inspect.signature(op.check).parameters
-    return {name: Parameter(each.annotation, each.default) for name, each in parameters.items()}
+def parameters_of(check: Callable[..., object], keep: bool = True) -> dict[str, Parameter]:
+    """With `keep`, also that argument, which is the service's own."""
+    parameters = inspect.signature(check).parameters
+    own = {name: Parameter(each.annotation, each.default) for name, each in parameters.items()}
+    return own | {"keep": Parameter(bool, False)} if keep else own

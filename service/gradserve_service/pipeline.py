@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import anyio
 
 from gradserve_core.errors import BusyError, DeviceLostError, InvalidArgumentError, TooLargeError
-from gradserve_kernels.job import Job
 from gradserve_service.admission import Claim, Memory
-from gradserve_service.encodings import LIGHT_BYTES, Encoding, encoding_for
+from gradserve_service.encodings import LIGHT_BYTES, Encoding, encoding_asked_for, encoding_for
 from gradserve_service.exchange import Exchange
 from gradserve_service.logs import log
+from gradserve_service.orders import Order
 from gradserve_service.service import Service
 from gradserve_service.transfers import Transfer
 
-Check: TypeAlias = Callable[[memoryview, Encoding], Job]
+Check: TypeAlias = Callable[[memoryview, Encoding, int], Order]
 
 # Work on no more than this takes less time than handing it to a thread and back.
 TINY_BYTES = 32 * 1024
@@ -32,7 +32,8 @@ class Pipeline:
     async def answer(self, route: str, check: Check, exchange: Exchange) -> None:
         service, exchange.route = self._service, route
         service.lifecycle.check_open()
-        encoding = encoding_for(exchange.headers)
+        has_body = exchange.scope["method"] == "POST"
+        encoding = (encoding_for if has_body else encoding_asked_for)(exchange.headers)
         if exchange.scope["query_string"]:
             raise InvalidArgumentError("arguments go in the body, not in the URL")
         try:
@@ -59,29 +60,50 @@ class Pipeline:
         service, length = self._service, int(exchange.headers.get("content-length", 0))
         body = await transfer.read(length, partial(self._buffer, encoding, exchange, claim, length))
         exchange.end("receive")
-        if is_light := not encoding.has_more_plain_bytes(body, LIGHT_BYTES):
-            job = check(body, encoding)
-        else:
+        if encoding.has_more_plain_bytes(body, LIGHT_BYTES):
             transfer.watch()
-            job = await anyio.to_thread.run_sync(check, body, encoding, limiter=self._decoders)
-        # Tensors that came as numbers are no views of the body.
-        decoded = 0 if is_light else sum(array.nbytes for array in job.inputs.values())
-        host = max(claim.held.host, len(body)) + decoded + encoding.reply_bytes(job, self._settings)
-        needed = Memory(host, job.device_bytes)
+            checking = partial(check, body, encoding, exchange.key)
+            order = await anyio.to_thread.run_sync(checking, limiter=self._decoders)
+        else:
+            order = check(body, encoding, exchange.key)
+        host = max(1, claim.held.host, len(body)) + order.decoded_bytes
+        if order.keep:
+            service.store.check_room(exchange.key, order.outputs.values())
+        else:
+            host += encoding.reply_bytes(order.outputs.values(), self._settings)
 
-        def work() -> list[Any]:
+        def work() -> Any:
             exchange.end("queue")
-            outputs = {name: service.pool.array(n, job.dtype) for name, n in job.outputs.items()}
-            exchange.phases |= service.device.run_from_host(job, outputs)
-            return encoding.encode(outputs)
+            empty = service.device.resident if order.keep else service.pool.array
+            outputs = {name: empty(*outline) for name, outline in order.outputs.items()}
+            exchange.phases |= order.run(outputs)
+            return outputs if order.keep else encoding.encode(order.arrange(outputs))
 
+        may_be_tiny = order.is_bounded_by_claim and not order.keep
+        done = await self._admit(
+            work, Memory(host, order.device_bytes), may_be_tiny, transfer, claim
+        )
+        if order.keep:
+            return encoding.encode(order.arrange(service.store.add(exchange.key, done)))
+        return cast(list[Any], done)
+
+    async def _admit(
+        self,
+        work: Callable[[], Any],
+        needed: Memory,
+        may_be_tiny: bool,
+        transfer: Transfer,
+        claim: Claim,
+    ) -> Any:
+        """Claims the work's memory, and does it."""
+        service = self._service
         # Only an idle device answers at once.
         is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
-        if not (is_tiny := is_alone and max(needed) <= TINY_BYTES):
+        if not (is_tiny := may_be_tiny and is_alone and max(needed) <= TINY_BYTES):
             transfer.watch()
         await claim.grow(needed)
-        if is_tiny and (parts := service.executor.run_here(work)):
-            return parts
+        if is_tiny and (done := service.executor.run_here(work)):
+            return done
         transfer.watch()
         transfer.check_peer()
         return await service.executor.run(work)

@@ -1,28 +1,30 @@
-"""The routes that compute. They are FastAPI's, but read and write their own bodies."""
+"""The routes that move tensors. They are FastAPI's, but read and write their own bodies."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from gradserve_core.errors import UnknownOpError, quote
-from gradserve_kernels.job import Job, Op
 from gradserve_kernels.ops import OPS
 from gradserve_service import spec
-from gradserve_service.decoding import RequestDecoder
-from gradserve_service.encodings import Encoding
 from gradserve_service.gate import Handler
-from gradserve_service.pipeline import Check, Pipeline
+from gradserve_service.orders import Orders
+from gradserve_service.pipeline import Pipeline
 from gradserve_service.service import Service
 
 
-def add_computing_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
+def add_tensor_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
     """Returns the handlers of POSTs, by path."""
-    pipeline, handlers = Pipeline(service), dict[str, Handler]()
-    for op in OPS:
-        path, described = f"/grad/{op.name}", spec.describe(op)
-        handlers[path] = partial(pipeline.answer, described["name"], _check(op, service))
+    pipeline, orders, handlers = Pipeline(service), Orders(service), dict[str, Handler]()
+    for path, check, described in [
+        *((f"/grad/{op.name}", orders.gradient(op), spec.gradient(op)) for op in OPS),
+        ("/grad", orders.graph, spec.graph()),
+        ("/tensors", orders.put, spec.put()),
+    ]:
+        handlers[path] = partial(pipeline.answer, described["name"], check)
         app.add_api_route(path, _endpoint(handlers[path]), methods=["POST"], **described)
 
     @app.post("/grad/{op}", include_in_schema=False)
@@ -30,16 +32,17 @@ def add_computing_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
         known = ", ".join(each.name for each in OPS)
         raise UnknownOpError(f"there is no op {quote(op)}; the ops are {known}")
 
+    @app.get("/tensors/{ref}", **spec.get())
+    async def get_tensor(ref: str) -> Response:
+        """Reads a resident tensor: in JSON if `Accept` asks for that, and else in msgpack."""
+        return _Handled(partial(pipeline.answer, "get_tensor", partial(orders.get, ref)))
+
+    @app.delete("/tensors/{ref}", **spec.delete())
+    async def delete_tensor(ref: str, request: Request) -> None:
+        """Frees a resident tensor. A request that is using it still finishes."""
+        await asyncio.to_thread(service.store.remove, request.scope["exchange"].key, ref)
+
     return handlers
-
-
-def _check(op: Op, service: Service) -> Check:
-    decoder = RequestDecoder(op, service.settings.max_json_bytes)
-
-    def check(body: memoryview, encoding: Encoding) -> Job:
-        return op.check(**decoder.decode(body, encoding))
-
-    return check
 
 
 class _Handled(Response):

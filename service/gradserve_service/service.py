@@ -21,6 +21,7 @@ from gradserve_service.executor import Executor
 from gradserve_service.lifecycle import Lifecycle
 from gradserve_service.logs import log
 from gradserve_service.settings import Settings
+from gradserve_service.store import Store
 
 UPKEEP_SECONDS = 1
 # Caches are emptied once they are this many times what was lately needed at once.
@@ -37,16 +38,11 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self._warm_dtypes = _dtypes(settings.warm)
         self.device = device = _working_device(settings.device)
-        quarter, free = _machine_memory() // 4, device.free_memory()
-        self.settings = settings = replace(
-            settings,
-            max_host_bytes=settings.max_host_bytes or quarter,
-            max_device_bytes=settings.max_device_bytes or (free * 4 // 5 if free else quarter),
-        )
+        self.settings = settings = _with_budgets(settings, device)
         device.limit_memory(settings.max_device_bytes)
         self.pool = BufferPool(device.host_memory, settings.max_host_bytes)
         self.admission, self.executor = Admission(settings), Executor(device.workers)
-        self.lifecycle = Lifecycle()
+        self.store, self.lifecycle = Store(settings, self.admission), Lifecycle()
         self._last_trim = monotonic()
         log.info(f"Computing on {device.name} ({device.description})", extra=settings.limits)
 
@@ -55,6 +51,7 @@ class Service:
             await self._warm_up()
             while True:
                 await asyncio.sleep(min(UPKEEP_SECONDS, self.settings.trim_seconds))
+                await asyncio.to_thread(self.store.expire)
                 if not self.admission.in_flight:
                     await asyncio.to_thread(self.device.check)
                 if monotonic() - self._last_trim >= self.settings.trim_seconds:
@@ -101,6 +98,21 @@ def _working_device(name: str) -> Device:
         hint = "NUMBA_CACHE_DIR and CUPY_CACHE_DIR say where compiled kernels are written"
         raise StartError(f"{device.name} cannot run a kernel: {error}; {hint}") from error
     return device
+
+
+def _with_budgets(settings: Settings, device: Device) -> Settings:
+    quarter, free = _machine_memory() // 4, device.free_memory()
+    computing = settings.max_device_bytes or (free * 4 // 5 if free else quarter)
+    stored = settings.max_store_bytes or computing // 2
+    if stored > computing:
+        raise StartError(f"--max-store-bytes is more than --max-device-bytes, {computing:,}")
+    return replace(
+        settings,
+        max_host_bytes=settings.max_host_bytes or quarter,
+        max_device_bytes=computing,
+        max_store_bytes=stored,
+        max_key_bytes=settings.max_key_bytes or stored // max(1, len(set(settings.api_keys))),
+    )
 
 
 def _machine_memory() -> int:

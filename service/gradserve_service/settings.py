@@ -17,10 +17,15 @@ class Settings:
     max_request_bytes: int = _setting(2 * GIB, "The largest request body.")
     max_reply_bytes: int = _setting(2 * GIB, "The most tensor bytes in a reply.")
     max_json_bytes: int = _setting(16 * 2**20, "The most JSON, or number lists.")
-    # Left at 0, these two are set from the machine when the device is opened.
+    # Sizes that are left at 0 are set from the machine when the device is opened.
     max_host_bytes: int = _setting(0, "For bodies and replies. [default: a quarter of memory]")
     max_device_bytes: int = _setting(0, "For computing. [default: 80% of the GPU's free memory]")
     max_in_flight: int = _setting(256, "The most requests that are served or wait at once.")
+    max_steps: int = _setting(1024, "The most steps in a graph.")
+    max_store_bytes: int = _setting(0, "For resident tensors. [default: half of the device's]")
+    max_key_bytes: int = _setting(0, "One key's share of them. [default: an equal share]")
+    max_key_refs: int = _setting(65536, "The most resident tensors of one key.")
+    ttl_seconds: float = _setting(3600.0, "A resident tensor is freed after this long unused.")
     queue_seconds: float = _setting(10.0, "The longest wait for memory.")
     stall_seconds: float = _setting(30.0, "How long a transfer may barely move.")
     trim_seconds: float = _setting(60.0, "How often to give unneeded cached memory back.")

@@ -1,139 +1,128 @@
-"""The OpenAPI entries that FastAPI cannot derive, because the gradient routes read raw bodies."""
+"""The OpenAPI entries that FastAPI cannot derive, because the tensor routes read raw bodies.
+
+Each route's function gives the arguments of `add_api_route` that document it.
+"""
 
 import inspect
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI
 
 from gradserve.wire import MSGPACK, PROBLEM
-from gradserve_core.dtypes import MAX_RANK, SPELLINGS
-from gradserve_core.errors import (
-    BusyError,
-    DeviceLostError,
-    DrainingError,
-    GradserveError,
-    InvalidArgumentError,
-    MalformedBodyError,
-    StalledError,
-    TooLargeError,
-    UnauthorizedError,
-    UnsupportedMediaTypeError,
-)
-from gradserve_core.operands import NON_FINITE
+from gradserve_core import errors
+from gradserve_kernels import graph as graphs
 from gradserve_kernels.job import Op
+from gradserve_service import schemas
 from gradserve_service.access import is_open
 from gradserve_service.encodings import JSON
-from gradserve_service.parameters import Parameter, parameters_of
-from gradserve_service.problems import Problem
-
-Schema = dict[str, Any]
+from gradserve_service.parameters import parameters_of
+from gradserve_service.schemas import GIVEN_TENSOR, RESULT, Schema, map_of, named, record
 
 DESCRIPTION = """Exact gradients from GPU kernels.
 
 Each `POST /grad/{op}` takes one map of arguments and returns one map of gradients, in msgpack or
-JSON. Open one below and press Execute to run its example.
+JSON. `POST /grad` runs a whole graph, and `/tensors` keeps tensors on the server. Open one below
+and press Execute to run its example.
 """
-ERRORS = (
-    MalformedBodyError,
-    UnauthorizedError,
-    StalledError,
-    TooLargeError,
-    UnsupportedMediaTypeError,
-    InvalidArgumentError,
-    BusyError,
-    DrainingError,
-    DeviceLostError,
+UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
+_OF_REFS = (errors.UnauthorizedError, errors.UnknownRefError)
+_OF_TRANSFERS = (*_OF_REFS, errors.TooLargeError, errors.InvalidArgumentError, *UNAVAILABLE)
+_OF_BODIES = (
+    errors.MalformedBodyError,
+    errors.StalledError,
+    errors.UnsupportedMediaTypeError,
+    errors.StoreFullError,
 )
-REPLY_HEADERS = {
+_REPLY_HEADERS = {
     "X-Request-ID": {"description": "The caller's, or a new one.", "schema": {"type": "string"}},
     "Server-Timing": {"description": "Milliseconds by phase.", "schema": {"type": "string"}},
 }
+_GRAPH_EXAMPLE = {
+    "inputs": {"hazard": [0.1, 0.2, 0.5], "cash": [100, 100, 1000]},
+    "steps": [
+        {"name": "stay", "op": "subtract", "x": 1, "y": "hazard"},
+        {"name": "alive", "op": "cumprod", "x": "stay", "axis": 0},
+        {"name": "paid", "op": "multiply", "x": "alive", "y": "cash"},
+        {"name": "value", "op": "sum", "x": "paid"},
+    ],
+    "output": "value",
+    "wrt": ["hazard"],
+}
 
 
-def describe(op: Op) -> dict[str, Any]:
-    """The arguments of `add_api_route` that document an op."""
-    parameters = parameters_of(op)
-    request = {
-        "type": "object",
-        "properties": {name: _argument(each) for name, each in parameters.items()},
-        "required": [name for name, each in parameters.items() if each.required],
-        "additionalProperties": False,
+def gradient(op: Op) -> dict[str, Any]:
+    request = schemas.arguments(parameters_of(op.check))
+    reply = record(dict.fromkeys(op.outputs, RESULT), *op.outputs[: len(op.outputs) == 1])
+    about = {"summary": f"{op.name}'s gradient", "description": inspect.getdoc(op.check)}
+    return _post(f"{op.name}_grad", "gradients", request, op.example, reply) | about
+
+
+def graph() -> dict[str, Any]:
+    steps = {"type": "array", "items": named("Step")}
+    request = schemas.arguments(
+        parameters_of(graphs.graph), inputs=map_of(GIVEN_TENSOR), steps=steps
+    )
+    reply = record({"out": RESULT, "grads": map_of(RESULT)}, "grads")
+    about = {
+        "summary": "A graph's value and gradients",
+        "description": inspect.getdoc(graphs.graph),
     }
-    reply = {"type": "object", "properties": dict.fromkeys(op.outputs, _ref("Tensor"))}
-    if len(op.outputs) == 1:
-        reply["required"] = list(op.outputs)
-    content = {JSON: {"schema": request, "example": op.example}, MSGPACK: {"schema": request}}
-    gradients = {
-        "description": "The gradients, in the request's encoding.",
-        "headers": REPLY_HEADERS,
-        "content": {JSON: {"schema": reply}, MSGPACK: {"schema": reply}},
-    }
-    return {
-        "name": f"{op.name}_grad",
-        "summary": f"{op.name}'s gradient",
-        "description": inspect.getdoc(op.check),
-        "tags": ["gradients"],
-        "responses": {200: gradients, **problems(*ERRORS)},
-        "openapi_extra": {"requestBody": {"required": True, "content": content}},
-    }
+    return _post("graph", "graphs", request, _GRAPH_EXAMPLE, reply) | about
 
 
-def problems(*errors: type[GradserveError]) -> dict[int | str, Schema]:
+def put() -> dict[str, Any]:
+    example = {"dtype": "float32", "shape": [2], "data": [3, 5]}
+    about = {"description": 'Keeps a tensor. `{"ref": ...}` then stands wherever a tensor does.'}
+    return _post("put_tensor", "tensors", GIVEN_TENSOR, example, named("Ref")) | about
+
+
+def get() -> dict[str, Any]:
+    responses = {200: _success(named("Tensor")), **problems(*_OF_TRANSFERS)}
+    return {"tags": ["tensors"], "responses": responses}
+
+
+def delete() -> dict[str, Any]:
+    return {"tags": ["tensors"], "status_code": 204, "responses": problems(*_OF_REFS)}
+
+
+def problems(*kinds: type[errors.GradserveError]) -> dict[int | str, Schema]:
     """The responses that stand for these errors."""
     return {
-        status or 500: {
+        status: {
             "description": " ".join(
-                f"`{e.code}`: {e.__doc__}" for e in errors if e.status == status
+                f"`{k.code}`: {k.__doc__}" for k in kinds if k.status == status
             ),
-            "content": {PROBLEM: {"schema": _ref("Problem")}},
+            "content": {PROBLEM: {"schema": named("Problem")}},
         }
-        for status in dict.fromkeys(error.status for error in errors)
+        for status in sorted({kind.status or 500 for kind in kinds})
     }
 
 
 def add_shared_parts(app: FastAPI) -> None:
     """Call it once all routes stand: FastAPI keeps the document that it makes here."""
-    numbers = [{"type": "number"}, {"enum": list(NON_FINITE)}]
-    raw_bytes = {"type": "string", "format": "binary", "description": "msgpack's bin."}
     document = app.openapi()
     key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
     document["components"]["securitySchemes"] = {"key": key}
+    document["components"]["schemas"] |= schemas.shared()
     for path, operations in document["paths"].items():
         for operation in () if is_open(path) else operations.values():
             operation["security"] = [{"key": []}, {}]
-    document["components"]["schemas"] |= {
-        "Problem": msgspec.json.schema(Problem)["$defs"]["Problem"],
-        "Numbers": {
-            "description": "A number, or a flat or nested list of them.",
-            "anyOf": [*numbers, {"type": "array", "items": _ref("Numbers")}],
-        },
-        "Tensor": {
-            "type": "object",
-            "description": "Little-endian and in C order. Bytes need `shape`; `pad` is ignored.",
-            "properties": {
-                "dtype": {"enum": list(SPELLINGS)},
-                "shape": {
-                    "type": "array",
-                    "items": {"type": "integer", "minimum": 0},
-                    "maxItems": MAX_RANK,
-                },
-                "data": {"anyOf": [_ref("Numbers"), raw_bytes]},
-                "pad": {},
-            },
-            "required": ["dtype", "data"],
-            "additionalProperties": False,
-        },
+
+
+def _post(name: str, tag: str, request: Schema, example: object, reply: Schema) -> dict[str, Any]:
+    content = {JSON: {"schema": request, "example": example}, MSGPACK: {"schema": request}}
+    return {
+        "name": name,
+        "tags": [tag],
+        "responses": {200: _success(reply), **problems(*_OF_TRANSFERS, *_OF_BODIES)},
+        "openapi_extra": {"requestBody": {"required": True, "content": content}},
     }
 
 
-def _argument(parameter: Parameter) -> Schema:
-    if parameter.is_tensor:
-        absent = [] if parameter.required else [{"type": "null"}]
-        return {"anyOf": [_ref("Tensor"), _ref("Numbers"), *absent]}
-    schema = msgspec.json.schema(parameter.annotation)
-    return schema if parameter.required else schema | {"default": parameter.default}
-
-
-def _ref(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
+def _success(reply: Schema) -> Schema:
+    content = {JSON: {"schema": reply}, MSGPACK: {"schema": reply}}
+    return {
+        "description": "In the request's encoding.",
+        "headers": _REPLY_HEADERS,
+        "content": content,
+    }

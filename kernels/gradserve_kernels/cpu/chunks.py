@@ -31,8 +31,8 @@ class Chunks:
         self._size = math.prod(shape)
         last_reduced = max((axis for axis in self._reduced if shape[axis] > 1), default=-1)
         wide = math.prod(shape[last_reduced + 1 :]) >= SHORT_LANE
-        self.parts, length = _boxes(shape, self._reduced, ROW if wide else CHUNK_ELEMENTS)
-        self.groups, _ = _boxes(shape, self._kept, CHUNK_ELEMENTS // length)
+        self.parts, length = boxes(shape, self._reduced, ROW if wide else CHUNK_ELEMENTS)
+        self.groups, _ = boxes(shape, self._kept, CHUNK_ELEMENTS // length)
         self._lanes_innermost = wide or length <= SHORT_LANE
 
     def each_group(self, work: Callable[[Index, Mapper], None]) -> None:
@@ -67,7 +67,7 @@ def _serial_map(function: Callable[[Index], Result], parts: Sequence[Index]) -> 
     return [function(part) for part in parts]
 
 
-def _boxes(shape: Shape, axes: Sequence[int], room: int) -> tuple[list[Index], int]:
+def boxes(shape: Shape, axes: Sequence[int], room: int) -> tuple[list[Index], int]:
     """Boxes over `axes` of at most `room` elements, inner axes first; and the size of one."""
     cuts, size = [], 1
     for axis in reversed(axes):
@@ -89,5 +89,5 @@ def fill(target: Array, source: Array) -> None:
     if target.size == 0:
         return
     source = np.broadcast_to(source, target.shape)
-    boxes, _ = _boxes(target.shape, range(target.ndim), 8 * CHUNK_ELEMENTS)
-    parallel_map(lambda box: np.copyto(target[*box, ...], source[*box, ...]), boxes, target.size)
+    parts, _ = boxes(target.shape, range(target.ndim), 8 * CHUNK_ELEMENTS)
+    parallel_map(lambda box: np.copyto(target[*box, ...], source[*box, ...]), parts, target.size)

@@ -1,21 +1,25 @@
 """One GPU as a device: opening it, moving tensors to and from it, its memory and its faults."""
 
+import math
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import pairwise
+from time import perf_counter
 from typing import Any
 
 import cupy
 import numpy as np
 
+from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import DeviceLostError
 from gradserve_kernels.cuda.launch import Kernel
 from gradserve_kernels.cuda.runtime import compiled
 from gradserve_kernels.cuda.staging import Staging
-from gradserve_kernels.devices import DeviceUnavailableError
+from gradserve_kernels.devices import DeviceUnavailableError, is_cupy
 from gradserve_kernels.job import Array, Job
 
 OLDEST_ARCHITECTURE = 75
@@ -37,7 +41,9 @@ class Gpu:
         self.name = f"cuda:{index}"
         self.description: str = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
         self._per_thread = threading.local()
-        self._pool = cupy.get_default_memory_pool()
+        self._pool, self._room = cupy.get_default_memory_pool(), 0
+        # A finalizer takes it too, and may run on a thread that has it.
+        self._counting = threading.RLock()
 
     def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
         with cupy.cuda.Device(self.index):
@@ -55,6 +61,31 @@ class Gpu:
             # The job's first tensors may have split cached blocks, which then cannot be given up.
             self._pool.free_all_blocks()
             return _round_trip(job, outputs, stream)
+
+    def resident(self, shape: Shape, dtype: DType) -> Array:
+        """Not from the pool, where it could pin down a far larger block that it was split from."""
+        size = math.prod(shape) * dtype.itemsize
+        self._count_resident(size)
+        try:
+            with self._selected():
+                if self._pool.total_bytes() > self._pool.get_limit():
+                    self._pool.free_all_blocks()
+                memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+                array = cupy.ndarray(shape, dtype, memory)
+        except BaseException:
+            self._count_resident(-size)
+            raise
+        weakref.finalize(array, self._count_resident, -size).atexit = False
+        return array
+
+    def copy(self, source: Array, target: Array) -> float:
+        start, (to, origin) = perf_counter(), map(_address, (target, source))
+        with self._selected(), self.thread_stream() as stream:
+            if target.size:
+                runtime = cupy.cuda.runtime
+                runtime.memcpyAsync(to, origin, target.nbytes, runtime.memcpyDefault, stream.ptr)
+                stream.synchronize()
+        return perf_counter() - start
 
     def thread_stream(self) -> Any:
         """Each thread has its own, so that their copies and kernels overlap."""
@@ -82,8 +113,14 @@ class Gpu:
             return int(cupy.cuda.runtime.memGetInfo()[0])
 
     def limit_memory(self, size: int) -> None:
-        with self._selected():
-            self._pool.set_limit(size + POOL_SLACK)
+        self._room = size
+        self._count_resident(0)
+
+    def _count_resident(self, size: int) -> None:
+        """The pool may have what the residents leave of the limit."""
+        with self._counting, cupy.cuda.Device(self.index):
+            self._room -= size
+            self._pool.set_limit(max(0, self._room) + POOL_SLACK)
 
     def held_memory(self) -> int:
         with self._selected():
@@ -118,11 +155,11 @@ def _round_trip(job: Job, outputs: Mapping[str, Array], stream: Any) -> dict[str
         marks = [_event()]
         inputs = {name: _place(array) for name, array in job.inputs.items()}
         marks.append(_event())
-        results = job.allocate(cupy.empty, {})
+        results = job.allocate(cupy.empty, {n: a for n, a in outputs.items() if is_cupy(a)})
         job.run("cuda", inputs, results)
         marks.append(_event())
         for name, result in results.items():
-            if result.size:
+            if result.size and result is not outputs[name]:
                 result.data.copy_to_host_async(outputs[name].ctypes.data, result.nbytes)
         marks.append(_event())
     finally:
@@ -130,6 +167,10 @@ def _round_trip(job: Job, outputs: Mapping[str, Array], stream: Any) -> dict[str
         stream.synchronize()
     spans = zip(PHASES, pairwise(marks), strict=True)
     return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in spans}
+
+
+def _address(array: Array) -> Any:
+    return array.data.ptr if is_cupy(array) else array.ctypes.data
 
 
 def _event() -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gradserve_core.dtypes import DTYPES
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_kernels.checks import check_axis, check_dtypes, check_flag, check_result_shape
-from gradserve_kernels.job import Job, Op, Tensor
+from gradserve_kernels.job import Job, Op, Outline, Tensor
 from gradserve_kernels.lanes import Lanes
 
 
@@ -31,12 +31,12 @@ def cumprod(
     dtype = check_dtypes(x, out_grad, DTYPES)
     check_result_shape("out_grad", out_grad, x.shape)
     check_result_shape("out", out, x.shape)
-    lanes = Lanes.along(x.shape, _one_axis(axis, dim, len(x.shape)))
+    lanes = Lanes.along(x.shape, one_axis(axis, dim, len(x.shape)))
     scan = Scan(lanes, check_flag("exclusive", exclusive), check_flag("reverse", reverse))
-    return Job(__name__, scan, {"x": x, "out_grad": out_grad}, {"x_grad": x.shape}, dtype)
+    return Job(__name__, scan, {"x": x, "out_grad": out_grad}, {"x_grad": Outline(x.shape, dtype)})
 
 
-def _one_axis(axis: int | None, dim: int | None, rank: int) -> int:
+def one_axis(axis: int | None, dim: int | None, rank: int) -> int:
     given = {"axis": axis, "dim": dim}
     axes = {check_axis(name, value, rank) for name, value in given.items() if value is not None}
     if not axes:

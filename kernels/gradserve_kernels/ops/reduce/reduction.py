@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradserve_core.dtypes import DType, Shape
 from gradserve_kernels.checks import check_axes, check_dtypes, check_flag, check_result_shape
-from gradserve_kernels.job import Job, Tensor
+from gradserve_kernels.job import Job, Outline, Tensor
 
 
 class Rule(NamedTuple):
@@ -64,4 +64,4 @@ def reduction_job(
     check_result_shape("out", out, dropped, kept)
     inputs = {"out_grad": out_grad} | ({"x": x} if rule.reads_x else {})
     family = __name__.removesuffix(".reduction")
-    return Job(family, Reduction(rule, full, axes), inputs, {"x_grad": shape}, dtype)
+    return Job(family, Reduction(rule, full, axes), inputs, {"x_grad": Outline(shape, dtype)})

@@ -14,7 +14,7 @@ from gradserve_kernels.checks import (
     check_shape_option,
     wrong,
 )
-from gradserve_kernels.job import Job, Op, Tensor
+from gradserve_kernels.job import Job, Op, Outline, Tensor
 
 
 class Assignment(NamedTuple):
@@ -44,17 +44,19 @@ def set_value(
     constant, and there is none. `wrt` picks which to compute.
     """
     dtype, rank = check_dtypes(None, out_grad, DTYPES), len(out_grad.shape)
-    window = _window(out_grad.shape, axes, starts, ends, steps)
-    view = _view_axes(window, rank, decrease_axes, none_axes)
+    window = check_window(out_grad.shape, axes, starts, ends, steps)
+    view = view_axes(window, rank, decrease_axes, none_axes)
     shapes, assignment = {"x": out_grad.shape}, Assignment(out_grad.shape or (1,), window, ())
     if value_shape is not None:
         shapes["value"] = check_shape_option("value_shape", value_shape)
         assignment = assignment._replace(summed=_broadcast_axes(window, view, shapes["value"]))
-    outputs = {f"{name}_grad": shapes[name] for name in _wanted(wrt) if name in shapes}
-    return Job(__name__, assignment, {"out_grad": out_grad}, outputs, dtype)
+    outputs = {
+        f"{name}_grad": Outline(shapes[name], dtype) for name in _wanted(wrt) if name in shapes
+    }
+    return Job(__name__, assignment, {"out_grad": out_grad}, outputs)
 
 
-def _window(
+def check_window(
     shape: Shape, axes: object, starts: object, ends: object, steps: object
 ) -> tuple[range, ...]:
     sliced = check_axes("axes", axes, len(shape))
@@ -76,7 +78,7 @@ def _window(
     return tuple(window)
 
 
-def _view_axes(
+def view_axes(
     window: tuple[range, ...], rank: int, decrease_axes: object, none_axes: object
 ) -> list[int | None]:
     """For each axis of `x[index]`, the axis of x that it is, or None if it was inserted."""

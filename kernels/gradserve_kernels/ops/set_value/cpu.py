@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from gradserve_kernels.cpu.chunks import Chunks, Index, Mapper, add_columns, fill
+from gradserve_kernels.cpu.chunks import fill
+from gradserve_kernels.forward.fold import Fold
+from gradserve_kernels.forward.fold import cpu as fold
 from gradserve_kernels.job import Array
 from gradserve_kernels.ops.set_value import Assignment
 
@@ -23,18 +25,4 @@ def run(
         elif window.size == value_grad.size:
             fill(value_grad.reshape(window.shape), window)
         else:
-            _sum(window, assignment.summed, value_grad)
-
-
-def _sum(window: Array, axes: tuple[int, ...], value_grad: Array) -> None:
-    chunks = Chunks(window.shape, axes)
-    result = value_grad.reshape([1 if n in axes else size for n, size in enumerate(window.shape)])
-    wide = window.dtype if window.dtype.kind == "i" else np.promote_types(window.dtype, "f8")
-
-    def work(group: Index, over: Mapper) -> None:
-        def total(part: Index) -> Array:
-            return chunks.read(window, group, part, wide).sum(1, wide, keepdims=True)
-
-        chunks.write(result, group, None, add_columns(over(total, chunks.parts)))
-
-    chunks.each_group(work)
+            fold.run(Fold("SumFold", window.shape, assignment.summed), window, value_grad)

@@ -1,6 +1,6 @@
-// The gradients of x[index] = value. clear_window reads only what lies outside the window and the
-// others only what lies inside, so between them out_grad is read once.
-#include "reduce.cuh"
+// The gradients of x[index] = value. clear_window reads only what lies outside the window and
+// copy_window or a fold only what lies inside, so between them out_grad is read once.
+#include "grid.cuh"
 
 // The elements first, first + step, ... last of an axis. Of `count` elements from `start` on, each
 // method sets a bit for those that pass its test.
@@ -80,39 +80,4 @@ __global__ __launch_bounds__(256, 4) void copy_window(
   T values[R::size];
   R::load(window + place.offset, grid.step, place.count, T{}, values);
   R::store(value_grad + place.other, grid.other_step, place.count, values);
-}
-
-template <class T> struct WideSum {
-  using Element = T;
-  using Key = float;
-  using Sum = Added<Wide<T>>;
-  static constexpr bool KEYED = false;
-  __device__ explicit WideSum(Options) {}
-  __device__ T padding() const { return {}; }
-  template <int SIZE> __device__ Sum sum(const T (&x)[SIZE], int, float) const {
-    Sum total = {widen(x[0])};
-#pragma unroll
-    for (int i = 1; i < SIZE; ++i) total = total.then({widen(x[i])});
-    return total;
-  }
-};
-
-template <class Tile, class T = typename Tile::Element>
-__global__ WHOLE_REDUCTION_BOUNDS(T) void sum_whole_lanes(
-    const T* __restrict__ window, T* __restrict__ value_grad,
-    const __grid_constant__ LaneGrids grids) {
-  const Tile tile = Tile::own(grids, 0);
-  typename Tile::Runs runs;
-  tile.load(window, T{}, runs);
-#pragma unroll
-  for (int round = 0; round < Tile::rounds; ++round) {
-    const auto total = team_reduce(WideSum<T>({}).sum(runs[round], 0, 0));
-    if (tile.has_lane[round] && threadIdx.y == 0) narrow(total.value, value_grad[tile.slot[round]]);
-  }
-}
-
-template <class T>
-__global__ void narrow_sums(const Summary<WideSum<T>>* sums, T* value_grad, int64 lanes) {
-  const int64 lane = thread_in_grid();
-  if (lane < lanes) narrow(sums[lane].sum.value, value_grad[lane]);
 }

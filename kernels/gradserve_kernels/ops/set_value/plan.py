@@ -8,18 +8,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import MAX_RANK, NAMES, DType
-from gradserve_kernels.cuda.grid import Grid, divisor, flat_grid, in_vectors, streaming_run
+from gradserve_core.dtypes import MAX_RANK, DType
+from gradserve_kernels.cuda.grid import divisor, flat_grid, in_vectors, streaming_run
 from gradserve_kernels.cuda.launch import BITS, VECTOR_BYTES, Kernel, Launch, Limits, int64_struct
-from gradserve_kernels.cuda.reduce_tiling import (
-    Cut,
-    Layout,
-    choose_whole,
-    cut_kernels,
-    plan_cut,
-    shares,
-    summary_size,
-)
+from gradserve_kernels.forward.fold import plan as fold
 from gradserve_kernels.lanes import Axis, reducing, strides_of
 from gradserve_kernels.ops.set_value import Assignment
 
@@ -30,15 +22,6 @@ class Clearing(NamedTuple):
     launch: Launch
     grid: NDArray[Any]
     window: NDArray[Any]
-
-
-class Gathering(NamedTuple):
-    """`launch` writes value_grad: from the window at `start`, or else from `cut`'s summaries."""
-
-    start: int
-    launch: Launch
-    geometry: NDArray[Any] | int
-    cut: Cut | None = None
 
 
 @lru_cache(maxsize=1024)
@@ -60,42 +43,32 @@ def plan_clearing(assignment: Assignment, itemsize: int, aligned: bool) -> Clear
 @lru_cache(maxsize=1024)
 def plan_gathering(
     assignment: Assignment, dtype: DType, aligned: bool, limits: Limits
-) -> Gathering:
-    """For a window that is not empty."""
+) -> tuple[int, fold.Plan]:
+    """For a window that is not empty: where it starts, and how value_grad is made of it."""
     shape, window, summed = assignment
     pairs = list(zip(window, strides_of(shape), strict=True))
     start = sum(taken.start * stride for taken, stride in pairs)
     axes = reducing(
         tuple(map(len, window)), [taken.step * stride for taken, stride in pairs], summed
     )
-    element, size = NAMES[dtype], dtype.itemsize
-
+    size = dtype.itemsize
     if all(axis.other or axis.size == 1 for axis in axes):
         vectors = in_vectors(axes, VECTOR_BYTES // size, start) if aligned else None
         run = streaming_run(size, vectors is not None)
         grid = flat_grid(vectors or axes, run, size)
         kernel = Kernel(SOURCE, f"copy_window<{BITS[size]}, {run}>")
-        return Gathering(start, grid.launch(kernel), int64_struct(*grid.fields()))
+        return start, fold.Plan(grid.launch(kernel), int64_struct(*grid.fields()))
 
-    rule, layout = f"WideSum<{element}>", Layout.of(axes, size, False)
-    summary_bytes = summary_size(rule, dtype)
-    if whole := choose_whole(layout, dtype, limits):
-        kernel = Kernel(SOURCE, f"sum_whole_lanes<{whole.share.tile_type(element)}>")
-        launch = whole.launch(kernel, layout, summary_bytes)
-        return Gathering(start, launch, layout.geometry(whole.share.run))
-    cut = plan_cut(SOURCE, rule, layout, size, summary_bytes, limits)
-    launch = Grid([Axis(layout.lanes, 1)]).launch(Kernel(SOURCE, f"narrow_sums<{element}>"))
-    return Gathering(start, launch, layout.lanes, cut)
+    return start, fold.plan_strided("SumFold", axes, dtype, False, limits)
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
     """Every kernel that the plans can choose."""
-    element, size = NAMES[dtype], dtype.itemsize
-    names = [f"sum_whole_lanes<{share.tile_type(element)}>" for share in shares(size, False)]
+    size = dtype.itemsize
     for run in (streaming_run(size, True), streaming_run(size, False)):
-        names += [f"{name}<{BITS[size]}, {run}>" for name in ("clear_window", "copy_window")]
-    yield from (Kernel(SOURCE, name) for name in (*names, f"narrow_sums<{element}>"))
-    yield from cut_kernels(SOURCE, f"WideSum<{element}>", streaming_run(size, False))
+        for name in ("clear_window", "copy_window"):
+            yield Kernel(SOURCE, f"{name}<{BITS[size]}, {run}>")
+    yield from fold.kernels_of("SumFold", dtype, [False])
 
 
 def _merged_slices(assignment: Assignment) -> tuple[list[int], list[range]]:

@@ -14,7 +14,7 @@ from gradserve_kernels.checks import (
     check_x_shape,
     wrong,
 )
-from gradserve_kernels.job import Job, Op, Tensor
+from gradserve_kernels.job import Job, Op, Outline, Tensor
 from gradserve_kernels.lanes import Lanes
 
 
@@ -57,7 +57,9 @@ def topk(
     check_result_shape("out_grad", out_grad, indices.shape)
     check_result_shape("out", out, indices.shape)
     inputs = {"indices": indices, "out_grad": out_grad}
-    return Job(__name__, Scatter(lanes, picked[axis], axis), inputs, {"x_grad": shape}, dtype)
+    return Job(
+        __name__, Scatter(lanes, picked[axis], axis), inputs, {"x_grad": Outline(shape, dtype)}
+    )
 
 
 OPS = (

@@ -1,0 +1,89 @@
+"""What a graph can do and NumPy has no function for. They work on plain arrays too."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from gradserve.tracing import reductions, shapes
+from gradserve.tracing.steps import elementwise, lift, step
+from gradserve.tracing.trace import Name
+from gradserve.tracing.values import Symbolic, Traced
+from gradserve_core.dtypes import promote
+
+__all__ = ["cumprod", "cumsum", "logsumexp", "set_value", "sigmoid", "softmax", "topk"]
+
+
+def cumprod(x: Any, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Any:
+    """`exclusive` leaves each element out of its own product; `reverse` starts from the far end."""
+    return _scan("cumprod", 1, x, axis, exclusive, reverse)
+
+
+def cumsum(x: Any, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Any:
+    """`exclusive` leaves each element out of its own sum; `reverse` starts from the far end."""
+    return _scan("cumsum", 0, x, axis, exclusive, reverse)
+
+
+def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))`, without overflow."""
+    if isinstance(x, Symbolic):
+        return reductions.reduction("logsumexp", x, axis, keepdims)
+    shift = np.nan_to_num(np.max(_floating(x), axis, keepdims=True, initial=-np.inf), True, 0, 0, 0)
+    with np.errstate(divide="ignore"):
+        result = np.log(np.sum(np.exp(x - shift), axis, keepdims=True)) + shift
+    return result if keepdims else np.squeeze(result, axis)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`, without overflow."""
+    if isinstance(x, Symbolic):
+        return elementwise("sigmoid", x, floating=True)
+    x = _floating(x)
+    small = np.exp(np.where(x.real < 0, x, -x))
+    return np.where(x.real < 0, small, 1) / (1 + small)
+
+
+def softmax(x: Any, axis: int = -1) -> Any:
+    """`exp(x) / sum(exp(x))` along the axis, without overflow."""
+    if isinstance(x, Symbolic):
+        axis = normalize_axis_index(axis, x.ndim)
+        return step("softmax", x.shape, promote(x.dtype, 1.0), x=lift(x), axis=axis)
+    weights = np.exp(_floating(x) - np.max(_floating(x), axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, Any]:
+    """The k largest or smallest along the axis, in order, and their indices."""
+    shape, axis = list(np.shape(x)), normalize_axis_index(axis, np.ndim(x))
+    if not 0 <= k <= (length := shape[axis]):
+        raise ValueError(f"k must be from 0 to {length}, the length of axis {axis}, not {k}")
+    shape[axis] = k
+    if isinstance(x, Symbolic):
+        values = step("topk", tuple(shape), x.dtype, x=lift(x), k=k, axis=axis, largest=largest)
+        name = Name(f"{values.name}.indices")
+        return values, Traced(values.trace, name, values.shape, np.dtype("i8"))
+    order = np.argsort(np.flip(x, axis) if largest else x, axis, stable=True)
+    indices = np.take(length - 1 - np.flip(order, axis) if largest else order, np.arange(k), axis)
+    return np.take_along_axis(np.asarray(x), indices, axis), indices
+
+
+def set_value(x: Any, index: object, value: Any) -> Any:
+    """A copy of x with `x[index] = value` done. Write the index as in `np.s_[::2, 3]`."""
+    if isinstance(x, Symbolic) or isinstance(value, Symbolic):
+        return shapes.set_value(x, index, value)
+    result = np.array(x)
+    result[index] = value  # type: ignore[call-overload]
+    return result
+
+
+def _floating(x: Any) -> Any:
+    return np.asarray(x, promote(np.asarray(x).dtype, 1.0))
+
+
+def _scan(op: str, identity: int, x: Any, axis: int, exclusive: bool, reverse: bool) -> Any:
+    if isinstance(x, Symbolic):
+        return reductions.scan(op, x, axis, exclusive=exclusive, reverse=reverse)
+    rows = np.moveaxis(np.asarray(x), axis, 0)[:: -1 if reverse else 1]
+    if exclusive:
+        rows = np.concatenate([np.full_like(rows[:1], identity), rows[:-1]])
+    return np.moveaxis(getattr(np, op)(rows, 0)[:: -1 if reverse else 1], 0, axis)

@@ -1,0 +1,50 @@
+"""Tensors that stay on the server."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from gradserve.calls import Call
+from gradserve.tracing.values import Symbolic
+from gradserve_core.dtypes import NAMES, SPELLINGS
+
+
+class Handle(Symbolic):
+    """A resident tensor, from `put` or `keep=True`. It goes wherever a client takes an array.
+
+    With an `AsyncClient`, await `numpy()` and `free()`, and use `async with`.
+    """
+
+    def __init__(self, perform: Callable[[Call], Any], session: str, described: Any) -> None:
+        self._perform, self.session = perform, session
+        self.ref: str = described["ref"]
+        self.shape, self.dtype = tuple(described["shape"]), SPELLINGS[described["dtype"]]
+
+    def numpy(self) -> Any:
+        """Downloads it."""
+        return self._perform(
+            Call("GET", f"tensors/{self.ref}", session=self.session, pick=np.asarray)
+        )
+
+    def free(self) -> Any:
+        """Does nothing if the server no longer has it."""
+        return self._perform(Call("DELETE", f"tensors/{self.ref}", session=self.session))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if (pending := self.free()) is not None:
+            pending.close()
+            raise TypeError("a handle from an AsyncClient needs `async with`")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if (pending := self.free()) is not None:
+            await pending
+
+    def __repr__(self) -> str:
+        return f"Handle({NAMES[self.dtype]}{list(self.shape)})"

@@ -1,0 +1,159 @@
+"""A client's methods, written once for both clients. Each makes a call and says how to read it."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+
+from gradserve.calls import Call
+from gradserve.handles import Handle
+from gradserve.tracing.capture import Graph, capture, keeping_symbolic
+from gradserve.wire import Body
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_core.gradients import Gradient, Gradients, Pair, Task
+from gradserve_core.operands import as_arrays, check_writable
+
+Info = TypeVar("Info")
+Kept = TypeVar("Kept")
+
+
+class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
+    def __init__(self) -> None:
+        self._session = os.urandom(16).hex()
+
+    @abstractmethod
+    def _perform(self, call: Call) -> Any: ...
+
+    def info(self) -> Info:
+        """The server's version, device, ops and limits."""
+        return cast(Info, self._perform(Call("GET", "info")))
+
+    def put(self, tensor: Any) -> Kept:
+        """Keeps a tensor on the server, until it is freed or goes unused for too long."""
+        (array,) = self._arrays({"tensor": tensor}).values()
+        return cast(Kept, self._post("tensors", array, [array], keep=True))
+
+    def value_and_grad(
+        self, function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep: bool = False
+    ) -> Callable[..., Any]:
+        """A function that gives `function`'s 0-d value and its gradient, in one request.
+
+        `function` is plain NumPy, and is traced anew at each call. For several `argnums` the
+        gradient is a tuple. With `keep` the results are handles.
+        """
+        return self._differentiated(function, argnums, keep, with_value=True)
+
+    def grad(
+        self, function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep: bool = False
+    ) -> Callable[..., Any]:
+        """`value_and_grad` without the value, and without the work that only it needs."""
+        return self._differentiated(function, argnums, keep, with_value=False)
+
+    def vjp(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        argnums: int | Sequence[int] | None = None,
+        keep: bool = False,
+    ) -> Any:
+        """`function(*arguments)`, of any shape, and a function from its gradient to theirs.
+
+        That gives a tuple for all arguments, unless `argnums` picks. Each use of it is a request
+        that computes the forward again, so the server holds nothing in between.
+        """
+        chosen = range(len(arguments)) if argnums is None else argnums
+        graph = capture(function, arguments, {}, _listed(chosen), copy=True)
+
+        def pullback(out_grad: Any) -> Any:
+            return self._run(graph, partial(_gradients, graph, chosen), keep, out_grad=out_grad)
+
+        return self._run(graph, lambda reply: (reply["out"], pullback), keep, True, wrt=[])
+
+    def _differentiated(
+        self,
+        function: Callable[..., Any],
+        argnums: int | Sequence[int],
+        keep: bool,
+        with_value: bool,
+    ) -> Callable[..., Any]:
+        @wraps(function)
+        def differentiated(*arguments: Any, **keywords: Any) -> Any:
+            graph = capture(function, arguments, keywords, _listed(argnums))
+            if graph.shape:
+                detail = f"the function's result has shape {list(graph.shape)}, and must be 0-d"
+                raise InvalidArgumentError(f"{detail}; sum it, or use vjp")
+
+            def pick(reply: Any) -> Any:
+                gradients = _gradients(graph, argnums, reply)
+                return (reply["out"], gradients) if with_value else gradients
+
+            return self._run(graph, pick, keep, with_value)
+
+        return differentiated
+
+    def _run(
+        self,
+        graph: Graph,
+        pick: Callable[[Any], Any],
+        keep: bool = False,
+        return_out: bool = False,
+        **changes: Any,
+    ) -> Any:
+        request = {"inputs": graph.inputs, **graph.options, "return_out": return_out, **changes}
+        tensors = [*graph.inputs.values()]
+        if "out_grad" in changes:
+            beside = {"out": np.zeros((), graph.dtype), "out_grad": changes["out_grad"]}
+            request["out_grad"] = self._arrays(beside)["out_grad"]
+            tensors.append(request["out_grad"])
+        return self._post("grad", request | {"keep": keep}, tensors, keep, pick)
+
+    def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
+        return as_arrays(operands, keeping_symbolic)
+
+    def _compute(self, task: Task) -> Any:
+        for array in task.into.values():
+            check_writable(array, np.ndarray)
+        if len(task.into) == 2 and np.may_share_memory(*task.into.values()):
+            raise InvalidArgumentError("into's two arrays overlap; give each its own", "into")
+        if task.keep and task.into:
+            raise InvalidArgumentError("a gradient that is kept cannot go `into` an array", "into")
+        # An option that is an array must not go as a tensor.
+        request = {
+            k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in task.options.items()
+        }
+        request |= {"keep": task.keep, **task.tensors} if task.keep else task.tensors
+        tensors = task.tensors.values()
+        return self._post(f"grad/{task.op}", request, tensors, task.keep, task.pick, task.into)
+
+    def _post(
+        self,
+        path: str,
+        request: Any,
+        tensors: Iterable[Any],
+        keep: bool,
+        pick: Callable[[Any], Any] = lambda reply: reply,
+        into: Mapping[str, Any] = {},
+    ) -> Any:
+        """Refs are made where the ones that are used live, which a cluster knows by the session."""
+        sessions = [each.session for each in tensors if isinstance(each, Handle)]
+        session = sessions[0] if sessions else self._session if keep else ""
+
+        def with_handles(reply: Any) -> Any:
+            if isinstance(reply.get("ref"), str):
+                return Handle(self._perform, session, reply)
+            return {name: with_handles(each) for name, each in reply.items()}
+
+        read = (lambda reply: pick(with_handles(reply))) if keep else pick
+        return self._perform(Call("POST", path, Body(request), into, read, session))
+
+
+def _listed(argnums: int | Sequence[int]) -> Sequence[int]:
+    return argnums if isinstance(argnums, Sequence) else [argnums]
+
+
+def _gradients(graph: Graph, argnums: int | Sequence[int], reply: Any) -> Any:
+    gradients = graph.gradients(reply)
+    return gradients if isinstance(argnums, Sequence) else gradients[0]

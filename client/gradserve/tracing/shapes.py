@@ -1,0 +1,139 @@
+"""NumPy's ways to move elements about, as steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from gradserve.tracing.arithmetic import astype
+from gradserve.tracing.steps import NUMBERS, lift, operands, rule_for, stand_in, step
+from gradserve.tracing.values import RULES, Traced
+from gradserve_core.dtypes import DType, Shape
+from gradserve_core.errors import TraceError
+from gradserve_core.indexing import index_lists
+
+RULES[np.shape] = lambda a: a.shape
+RULES[np.ndim] = lambda a: a.ndim
+RULES[np.size] = lambda a, axis=None: np.size(stand_in(a), axis)
+
+
+def _reshaped(x: Any, shape: Shape) -> Traced:
+    x = lift(x)
+    return step("reshape", shape, x.dtype, x=x, shape=shape).viewing(x)
+
+
+def _reshaping(function: Callable[..., Any]) -> Callable[..., Traced]:
+    def rule(a: Any, *arguments: Any, order: str = "C", **options: Any) -> Traced:
+        if order != "C" or any(isinstance(each, str) and each != "C" for each in arguments):
+            raise TraceError(f"np.{function.__name__} can be traced only in C order")
+        return _reshaped(a, function(stand_in(a), *arguments, **options).shape)
+
+    return rule
+
+
+for _function in (np.reshape, np.ravel, np.squeeze, np.expand_dims):
+    RULES[_function] = _reshaping(_function)
+
+
+def _permuting(function: Callable[..., Any]) -> Callable[..., Traced]:
+    def rule(a: Any, *arguments: Any, **options: Any) -> Traced:
+        # Each axis is as long as its number, so the result's shape is the permutation.
+        x, numbered = lift(a), np.empty(range(a.ndim))
+        axes = function(numbered, *arguments, **options).shape
+        return step("transpose", tuple(x.shape[n] for n in axes), x.dtype, x=x, axes=axes).viewing(
+            x
+        )
+
+    return rule
+
+
+for _function in (np.transpose, np.swapaxes, np.moveaxis):  # type: ignore[assignment]
+    RULES[_function] = _permuting(_function)
+
+
+def _lists(index: object, shape: Shape) -> dict[str, list[int]]:
+    return {
+        name: items
+        for name, items in index_lists(index, shape).items()
+        if items or name in ("axes", "starts", "ends")
+    }
+
+
+@rule_for("getitem")
+def _getitem(x: Any, index: Any) -> Traced:
+    x = lift(x)
+    lists, shape = _lists(index, x.shape), stand_in(x)[index].shape
+    result = step("slice", shape, x.dtype, x=x, **lists)
+    return result.viewing(x) if shape else result
+
+
+@rule_for("setitem")
+def set_value(x: Any, index: Any, value: Any) -> Traced:
+    x = lift(x)
+    value = value if type(value) in NUMBERS else lift(value)
+    return step("set_value", x.shape, x.dtype, x=x, value=value, **_lists(index, x.shape))
+
+
+def _along(axis: int, part: slice | int) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, part)
+
+
+@rule_for(np.flip)
+def _flip(m: Any, axis: Any = None) -> Traced:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return _getitem(m, tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim)))
+
+
+@rule_for(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    axis = normalize_axis_index(axis, a.ndim)
+    for _ in range(n):
+        a = a[_along(axis, slice(1, None))] - a[_along(axis, slice(-1))]
+    return a
+
+
+def _zeros(shape: Shape, dtype: DType) -> Traced:
+    """As a sum of short vectors, so that next to nothing crosses the wire."""
+    zeros = astype(np.float32(0), dtype)
+    for axis, size in enumerate(shape):
+        digits = [n for n in range(1, int(size**0.5) + 1) if size % n == 0][-1:] or [1]
+        line = lift(np.zeros((digits[0], 1), dtype)) + np.zeros(size // digits[0], dtype)
+        zeros = zeros + line.reshape(size, *[1] * (len(shape) - 1 - axis))
+    return zeros
+
+
+@rule_for(np.zeros_like)
+def _zeros_like(a: Any, dtype: Any = None) -> Traced:
+    return _zeros(a.shape, np.dtype(dtype or a.dtype))
+
+
+@rule_for(np.ones_like)
+def _ones_like(a: Any, dtype: Any = None) -> Any:
+    return _zeros_like(a, dtype) + True
+
+
+@rule_for(np.broadcast_to)
+def _broadcast_to(array: Any, shape: Any) -> Traced:
+    return set_value(_zeros(np.broadcast_to(stand_in(array), shape).shape, array.dtype), ..., array)
+
+
+@rule_for(np.concatenate)
+def _concatenate(arrays: Any, axis: int = 0) -> Traced:
+    found, dtype = operands(*arrays)
+    parts = [lift(each) for each in found]
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
+        raise ValueError(f"shapes {[part.shape for part in parts]} differ beside axis {axis}")
+    shape, start = list(parts[0].shape), 0
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    result = _zeros(tuple(shape), dtype)
+    for part in parts:
+        end = start + part.shape[axis]
+        result, start = set_value(result, _along(axis, slice(start, end)), part), end
+    return result
+
+
+@rule_for(np.stack)
+def _stack(arrays: Any, axis: int = 0) -> Traced:
+    return _concatenate([np.expand_dims(each, axis) for each in arrays], axis)

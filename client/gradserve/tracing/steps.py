@@ -1,0 +1,102 @@
+"""Records single steps, and works out the shapes and dtypes that a traced function can see."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradserve.tracing.trace import Trace
+from gradserve.tracing.values import RULES, Symbolic, Traced
+from gradserve_core.dtypes import MASK, NAMES, DType, Shape, promote, unsupported_dtype
+from gradserve_core.errors import TraceError
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+# Exactly these: NumPy's own scalars have a dtype, and are not weak.
+NUMBERS = (bool, int, float)
+
+
+def rule_for(*keys: object) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(keys, rule))
+        return rule
+
+    return register
+
+
+def step(op: str, shape: Shape, dtype: DType, /, **arguments: Any) -> Traced:
+    trace = _trace()
+    named = {
+        key: each.name if isinstance(each, Traced) else each for key, each in arguments.items()
+    }
+    return Traced(trace, trace.step(op, named), shape, dtype)
+
+
+def lift(value: Any) -> Traced:
+    """Anything that is not traced yet becomes an input."""
+    trace = _trace()
+    if isinstance(value, Traced):
+        if value.trace is not trace:
+            raise TraceError(f"{value!r} is left over from another call; do not keep traced values")
+        return value
+    tensor: Any = value if isinstance(value, Symbolic) else np.asarray(value)
+    if np.ma.isMaskedArray(value):
+        raise TraceError("a masked array cannot be traced; pass its .filled(value)")
+    if tensor.dtype == MASK:
+        return step("not_equal", tensor.shape, MASK, x=lift(tensor.astype("f2")), y=0)
+    if tensor.dtype not in NAMES:
+        tensor = tensor.astype(_carrier(tensor.dtype))
+    return Traced(trace, trace.constant(tensor), tensor.shape, tensor.dtype)
+
+
+def operands(*values: Any) -> tuple[list[Any], DType]:
+    """Traced values and numbers, and the dtype that they promote to."""
+    given: list[Any] = [
+        each if type(each) in (*NUMBERS, complex) or hasattr(each, "dtype") else np.asarray(each)
+        for each in values
+    ]
+    dtype = promote(*(_native(each.dtype) if hasattr(each, "dtype") else each for each in given))
+
+    def operand(value: Any) -> Any:
+        if type(value) in NUMBERS:
+            return value
+        # The wire has no complex number and no small integer, so those go in the result's dtype.
+        is_foreign = (
+            type(value) is complex or value.dtype.kind == "u" or value.dtype in ("i1", "i2")
+        )
+        return lift(np.asarray(value, dtype) if is_foreign else value)
+
+    return list(map(operand, given)), dtype
+
+
+def elementwise(op: str, *values: Any, floating: bool = False, mask: bool = False) -> Traced:
+    found, dtype = operands(*values)
+    dtype = MASK if mask else promote(dtype, 1.0) if floating else dtype
+    return step(op, broadcast_shape(*found), dtype, **dict(zip("xy", found, strict=False)))
+
+
+def broadcast_shape(*values: Any) -> Shape:
+    shapes = {each.shape for each in values if isinstance(each, Traced)} - {()}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def stand_in(value: Any) -> Any:
+    """Has the value's shape in no memory, for NumPy to work out a view's shape on."""
+    return np.broadcast_to(np.False_, value.shape)
+
+
+def _trace() -> Trace:
+    if (trace := Trace.active()) is None:
+        raise TraceError("a resident tensor can be computed with only inside a traced function")
+    return trace
+
+
+def _native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _carrier(dtype: DType) -> DType:
+    if _native(dtype) in NAMES:
+        return _native(dtype)
+    if dtype.kind in "iu" and dtype != np.uint64:
+        return np.dtype("i8")
+    raise unsupported_dtype("a constant", dtype.name)

@@ -1,0 +1,157 @@
+"""What stands in for an array while a function is traced."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partialmethod
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from gradserve.tracing.trace import Name, Trace
+from gradserve_core.dtypes import DType, Shape
+from gradserve_core.errors import TraceError
+
+# By NumPy's function or ufunc, or by an operator's name. The rules' modules fill it.
+RULES: dict[object, Callable[..., Any]] = {}
+
+
+class Symbolic(NDArrayOperatorsMixin):
+    """A tensor whose elements are not here. In a trace, what is done to it is recorded."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        title = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        (out,) = options.pop("out", [None])[:1]
+        result = _apply(ufunc if method == "__call__" else None, title, inputs, options)
+        return result if out is None else RULES["overwrite"](out, result, title)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        title = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
+        return _apply(function, title, arguments, options)
+
+    def __getitem__(self, index: object) -> Any:
+        return _apply("getitem", "indexing", (self, index), {})
+
+    def __setitem__(self, index: object, value: object) -> None:
+        result = _apply("setitem", "assignment", (self, index, value), {})
+        RULES["overwrite"](self, result, "assignment")
+
+    def __eq__(self, other: object) -> Any:
+        # So that a handle can be in a list or a set.
+        return np.equal(self, other) if Trace.active() else self is other  # type: ignore[call-overload]
+
+    def __ne__(self, other: object) -> Any:
+        return np.not_equal(self, other) if Trace.active() else self is not other  # type: ignore[call-overload]
+
+    __hash__ = object.__hash__
+
+    def _method(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return function(self, *arguments, **options)
+
+    sum = partialmethod(_method, np.sum)
+    mean = partialmethod(_method, np.mean)
+    prod = partialmethod(_method, np.prod)
+    max = partialmethod(_method, np.max)
+    min = partialmethod(_method, np.min)
+    var = partialmethod(_method, np.var)
+    std = partialmethod(_method, np.std)
+    cumsum = partialmethod(_method, np.cumsum)
+    cumprod = partialmethod(_method, np.cumprod)
+    clip = partialmethod(_method, np.clip)
+    dot = partialmethod(_method, np.dot)
+    astype = partialmethod(_method, np.astype)
+    copy = partialmethod(_method, np.copy)
+    ravel = partialmethod(_method, np.ravel)
+    squeeze = partialmethod(_method, np.squeeze)
+    swapaxes = partialmethod(_method, np.swapaxes)
+
+    def flatten(self) -> Any:
+        return self.ravel().copy()
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return self._method(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._method(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return self.transpose()
+
+    def _refuse(self, what: str, *arguments: object, **options: object) -> NoReturn:
+        if Trace.active() is None and not isinstance(self, Traced):
+            raise TraceError(f"{what} needs a resident tensor's elements; .numpy() fetches them")
+        raise TraceError(f"{what} needs the elements of {self!r}, which a trace does not have")
+
+    def __bool__(self) -> bool:
+        self._refuse("a branch (if, while, and, or, max, min; use np.where instead)")
+
+    __array__ = partialmethod(_refuse, "making an array (np.array, np.asarray, array[...] = )")
+    __float__ = partialmethod(_refuse, "float() or the math module")
+    __complex__ = partialmethod(_refuse, "complex()")
+    __index__ = partialmethod(_refuse, "int() or an index")
+    item = partialmethod(_refuse, ".item()")
+    tolist = partialmethod(_refuse, ".tolist()")
+
+
+class Traced(Symbolic):
+    """`relatives` are the live values that in NumPy would share its memory."""
+
+    def __init__(self, trace: Trace, name: Name, shape: Shape, dtype: DType) -> None:
+        self.trace, self.name, self.shape, self.dtype = trace, name, shape, dtype
+        self.relatives: WeakValueDictionary[int, Traced] | None = None
+
+    def viewing(self, base: "Traced") -> "Traced":
+        self.relatives = base.relatives = base.relatives or WeakValueDictionary({id(base): base})
+        self.relatives[id(self)] = self
+        return self
+
+    def __repr__(self) -> str:
+        return f"a traced {self.dtype}{list(self.shape)}"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        raise _NoAttributeError(f".{name} cannot be traced")
+
+
+class _NoAttributeError(TraceError, AttributeError):
+    pass
+
+
+def _apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
+    if Trace.active() is None and key not in (np.shape, np.ndim, np.size):
+        raise TraceError(
+            f"{title} works on a resident or traced tensor only inside a function that "
+            "value_and_grad, grad or vjp is tracing; a handle's .numpy() fetches its elements"
+        )
+    if key not in RULES:
+        raise TraceError(f"{title} cannot be traced; docs/graphs.md lists what can")
+    try:
+        return RULES[key](*arguments, **options)
+    except TypeError as error:
+        # With no frame below this one, it is the rule's own signature that did not fit.
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        fault = str(error).partition("() ")[2]
+        raise TraceError(f"{title} cannot be traced with these arguments: it {fault}") from None

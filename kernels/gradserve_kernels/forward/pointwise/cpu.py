@@ -1,0 +1,86 @@
+"""Runs a program with NumPy, on chunks that stay in the cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from gradserve_core.dtypes import DType
+from gradserve_kernels.cpu.chunks import Index, boxes
+from gradserve_kernels.cpu.threads import parallel_map
+from gradserve_kernels.forward.pointwise import NOTHING, STACK, Program, Window
+from gradserve_kernels.job import Array
+
+CHUNK_ELEMENTS = 1 << 16
+
+
+def run(program: Program, out: Array, **inputs: Array) -> None:
+    shape, machine = program.target.shape or (1,), program.machine
+    operands = [
+        _view(inputs[str(number)], window)
+        if window
+        else _converted(np.array(value, dtype), machine)
+        for number, (dtype, window, value) in enumerate(program.operands)
+    ]
+    target = None if program.is_summed else _view(out, program.target)
+
+    def work(box: Index) -> Any:
+        chunks = [_converted(each[box], machine) if each.ndim else each for each in operands]
+        results = _evaluate(program, chunks)
+        if target is not None:
+            target[box] = _converted(results, target.dtype)
+            return None
+        lengths = [len(range(size)[part]) for size, part in zip(shape, box, strict=True)]
+        return _converted(np.broadcast_to(results, lengths), out.dtype).sum()
+
+    sums = parallel_map(work, boxes(shape, range(len(shape)), CHUNK_ELEMENTS)[0], math.prod(shape))
+    if program.is_summed:
+        out[: len(sums)], out[len(sums) :] = sums, 0
+
+
+def _evaluate(program: Program, operands: list[Array]) -> Array:
+    stack: list[Array] = []
+    for op, operand, is_swapped, dtype in program.code:
+        if op == "load":
+            stack.append(operands[operand])
+            continue
+        arguments = [stack.pop()]
+        if operand != NOTHING:
+            arguments.append(stack.pop() if operand == STACK else operands[operand])
+        result = (_OWN.get(op) or getattr(np, op))(*arguments[:: -1 if is_swapped else 1])
+        stack.append(_converted(_converted(np.asarray(result), dtype), program.machine))
+    return stack[0]
+
+
+def _view(buffer: Array, window: Window) -> Array:
+    strides = [stride * buffer.itemsize for stride in window.strides] or [0]
+    # As bits, since as_strided does not know bfloat16.
+    first = buffer.reshape(-1)[window.start :].view(f"V{buffer.itemsize}")
+    return as_strided(first, window.shape or (1,), strides).view(buffer.dtype)
+
+
+def _converted(array: Array, dtype: DType) -> Array:
+    return (array if dtype.kind == "c" else array.real).astype(dtype, copy=False)
+
+
+def _sigmoid(x: Array) -> Array:
+    is_low = x.real < 0
+    small = np.exp(np.where(is_low, x, -x))
+    return np.where(is_low, small, 1) / (1 + small)
+
+
+def _power(x: Array, y: Array) -> Array:
+    if x.dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(y < 0, np.where(np.abs(x) == 1, x ** (y & 1), 0), x ** np.maximum(y, 0))
+
+
+_OWN: dict[str, Callable[..., Array]] = {
+    "copy": np.asarray,
+    "sigmoid": _sigmoid,
+    "power": _power,
+    "keep": lambda x, mask: np.where(mask, x, 0),
+    "drop": lambda x, mask: np.where(mask, 0, x),
+}

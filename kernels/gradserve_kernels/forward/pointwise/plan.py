@@ -1,0 +1,87 @@
+"""Writes a program as kernel.cu's `Program`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve_core.dtypes import DTYPES, MASK, MAX_RANK, NAMES, DType, Shape
+from gradserve_kernels.cuda.grid import FLAT_THREADS, divisor
+from gradserve_kernels.cuda.launch import WARP, Kernel, Launch, int64_struct
+from gradserve_kernels.forward import pointwise
+from gradserve_kernels.forward.pointwise import Operand, Program, machine_for, partial_sums
+from gradserve_kernels.lanes import ceil_div, strides_of
+
+SOURCE = Path(__file__).with_name("kernel.cu")
+PACKET = 4
+CONSTANT, PACKETS, REPEATED, SCATTERED, SUMMED = range(5)
+_TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK))}
+_OPERAND_FIELDS = 5 + MAX_RANK
+
+
+def plan(program: Program) -> tuple[Launch, NDArray[Any]]:
+    """For buffers that start on a vector boundary, and a program that has elements."""
+    shape, target = program.target.shape, Operand(program.dtype, program.target)
+    operands = [target, *program.operands]
+    axes = _merged(shape, [each.window.strides if each.window else None for each in operands])
+    sizes = [size for size, _ in axes]
+    fields = [math.prod(shape), len(axes), len(program.code)]
+    fields += _padded([n for size in sizes for n in divisor(size)], 3 * MAX_RANK)
+    described = [
+        _operand(operand, sizes, [strides[number] for _, strides in axes], program.machine)
+        for number, operand in enumerate(operands)
+    ]
+    if program.is_summed:
+        described[0][0] = SUMMED
+    most = (1 + pointwise.MOST_OPERANDS) * _OPERAND_FIELDS
+    fields += _padded([field for each in described for field in each], most)
+    code = [
+        pointwise.OPS.index(op) | operand << 16 | is_swapped << 32 | _TYPES[dtype] << 48
+        for op, operand, is_swapped, dtype in program.code
+    ]
+    fields += _padded(code, pointwise.MOST_INSTRUCTIONS)
+    grid = (ceil_div(partial_sums(fields[0]) * WARP, FLAT_THREADS),)
+    return Launch(next(kernels_for(program.machine)), grid, (FLAT_THREADS,)), int64_struct(*fields)
+
+
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
+    yield Kernel(SOURCE, f"run_program<{NAMES[machine_for(dtype)]}>")
+
+
+def _merged(shape: Shape, windows: Sequence[Shape | None]) -> list[tuple[int, list[int]]]:
+    """The fewest axes, innermost first, each with its size and every window's stride."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis in reversed(range(len(shape))):
+        strides = [window[axis] if window else 0 for window in windows]
+        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1]]:
+            axes[-1] = (axes[-1][0] * shape[axis], axes[-1][1])
+        elif shape[axis] > 1:
+            axes.append((shape[axis], strides))
+    return axes or [(1, [0] * len(windows))]
+
+
+def _operand(operand: Operand, sizes: list[int], strides: list[int], machine: DType) -> list[int]:
+    if operand.window is None:
+        constant = np.array(operand.value, operand.dtype)
+        exact = (constant if machine.kind == "c" else constant.real).astype(machine).tobytes()
+        bits = np.frombuffer(exact.ljust(16, b"\0"), np.int64).tolist()
+        return _padded([CONSTANT, 0, 0, *bits], _OPERAND_FIELDS)
+    start, (inner, *outer) = operand.window.start, strides
+    # A packet may straddle two rows of a window that does not tell them apart.
+    is_in_one_row = sizes[0] % PACKET == 0 or not outer
+    is_dense = strides == strides_of(sizes[::-1])[::-1]
+    access = SCATTERED
+    if not any(strides) or (inner == 0 and is_in_one_row):
+        access = REPEATED
+    elif start % PACKET == 0 and (
+        is_dense or (inner == 1 and is_in_one_row and not any(n % PACKET for n in outer))
+    ):
+        access = PACKETS
+    return _padded([access, _TYPES[operand.dtype], start, 0, 0, *strides], _OPERAND_FIELDS)
+
+
+def _padded(fields: list[int], length: int) -> list[int]:
+    return fields + [0] * (length - len(fields))

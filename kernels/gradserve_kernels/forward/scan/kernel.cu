@@ -1,0 +1,113 @@
+// Cumulative sums and products. The kernels and their launches mirror those of cumprod's gradient,
+// but nothing flows backward here, so a walk is a single pass.
+#include "levels.cuh"
+#include "product.cuh"
+#include "scan_tile.cuh"
+
+template <class W> struct Total {
+  W value;
+  __device__ static Total identity() { return {W{}}; }
+  __device__ Total then(Total next) const { return {value + next.value}; }
+  __device__ W rounded() const { return value; }
+};
+
+struct Sums {
+  template <class T> using Monoid = Total<Wide<T>>;
+  template <class T> __device__ static T padding() { return {}; }
+  template <class W> __device__ static Total<W> join(Total<W> a, W b) { return a.then({b}); }
+};
+
+struct Products {
+  template <class T> using Monoid = Product<Wide<T>>;
+  template <class T> __device__ static T padding() { return one<T>(); }
+  template <class P, class W> __device__ static P join(P a, W b) { return a.times(b); }
+};
+
+// A thread's elements of one tile. The results take their place.
+template <class Tile, class Op> struct Piece {
+  using T = typename Tile::Element;
+  using M = typename Op::template Monoid<T>;
+  typename Tile::Runs x;
+
+  __device__ Piece(const Tile& tile, const T* all) { tile.load(all, Op::template padding<T>(), x); }
+
+  __device__ M summarise(int round) const {
+    M total = M::identity();
+#pragma unroll
+    for (int i = 0; i < Tile::run; ++i) total = Op::join(total, widen(x[round][i]));
+    return total;
+  }
+
+  // `carry` is what lies ahead of the tile. Returns what lies ahead of the next one.
+  __device__ M scan(int round, M carry, bool exclusive) {
+    const auto rest = team_scan(summarise(round));
+    forget(x[round]);
+    M total = carry.then(rest.before);
+#pragma unroll
+    for (int i = 0; i < Tile::run; ++i) {
+      const M next = Op::join(total, widen(x[round][i]));
+      narrow(exclusive ? total.rounded() : next.rounded(), x[round][i]);
+      total = next;
+    }
+    return total.then(rest.after);
+  }
+};
+
+template <class Tile, class Op, class T = typename Tile::Element>
+__global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
+    const T* __restrict__ x, T* __restrict__ out, Lanes lanes, int64 exclusive) {
+  const Tile tile = Tile::own(lanes, 0);
+  Piece<Tile, Op> piece(tile, x);
+#pragma unroll
+  for (int round = 0; round < Tile::rounds; ++round) {
+    piece.scan(round, Piece<Tile, Op>::M::identity(), exclusive);
+  }
+  tile.store(out, piece.x);
+}
+
+template <class Tile, class Op, class T = typename Tile::Element>
+__global__ WALK_BOUNDS(T) void walk_lanes(
+    const T* __restrict__ x, T* __restrict__ out, Lanes lanes, int64 exclusive) {
+  auto carry = Piece<Tile, Op>::M::identity();
+  for (int64 index = 0; index < lanes.tiles; ++index) {
+    const Tile tile = Tile::own(lanes, index);
+    Piece<Tile, Op> piece(tile, x);
+    carry = piece.scan(0, carry, exclusive);
+    tile.store(out, piece.x);
+  }
+}
+
+template <class Tile, class Op, class T = typename Tile::Element>
+__global__ SPREAD_BOUNDS(T) void summarise_tiles(
+    const T* __restrict__ x, Lanes lanes, typename Op::template Monoid<T>* totals) {
+  const Tile tile = Tile::spread(lanes, blockIdx.x);
+  const auto total = team_reduce(Piece<Tile, Op>(tile, x).summarise(0));
+  if (tile.has_lane[0] && threadIdx.y == 0) totals[tile.slot[0]] = total;
+}
+
+template <class Tile, class Op, class T = typename Tile::Element>
+__global__ SPREAD_BOUNDS(T) void finish_tiles(
+    const T* __restrict__ x, T* __restrict__ out, Lanes lanes, int64 exclusive,
+    const typename Op::template Monoid<T>* __restrict__ carries) {
+  // Last tile first: what summarise_tiles read last is still in the cache.
+  const Tile tile = Tile::spread(lanes, gridDim.x - 1 - blockIdx.x);
+  const auto carry = tile.has_lane[0] ? carries[tile.slot[0]] : Piece<Tile, Op>::M::identity();
+  Piece<Tile, Op> piece(tile, x);
+  piece.scan(0, carry, exclusive);
+  tile.store(out, piece.x);
+}
+
+template <class T, class Op, class M = typename Op::template Monoid<T>>
+__global__ void join_spans(const M* totals, int64 rows, int64 lanes, M* groups) {
+  const LevelSlot slot(rows, lanes);
+  const M total = team_reduce(slot.exists ? totals[slot.own] : M::identity());
+  if (slot.exists && threadIdx.y == 0) groups[slot.group] = total;
+}
+
+// In place. `groups` holds what lies ahead of each group, and is null when there is only one.
+template <class T, class Op, class M = typename Op::template Monoid<T>>
+__global__ void spans_to_carries(M* totals, int64 rows, int64 lanes, const M* groups) {
+  const LevelSlot slot(rows, lanes);
+  const M before = team_scan(slot.exists ? totals[slot.own] : M::identity()).before;
+  if (slot.exists) totals[slot.own] = groups ? groups[slot.group].then(before) : before;
+}

@@ -1,0 +1,4 @@
+"""The order that sorts each row of a matrix: ascending, stable, and with NaN last."""
+
+# CuPy sorts rows as (row, value) pairs with their positions, and merges through a second copy.
+SCRATCH_PER_ELEMENT = 64

@@ -1,0 +1,136 @@
+"""Turns nodes into a list of kernel runs, in which each buffer lives only as long as it must."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from gradserve_core.dtypes import DType, Shape
+from gradserve_kernels.forward import pointwise
+from gradserve_kernels.forward.pointwise import Window, machine_for
+from gradserve_kernels.graph.fusion import Expression, Fusion
+from gradserve_kernels.graph.nodes import (
+    Assigned,
+    Call,
+    Input,
+    Node,
+    PartialSums,
+    Pointwise,
+    base_of,
+    dense,
+    whole,
+)
+from gradserve_kernels.job import Array, Job, Outline, implementation
+
+# What a GPU's allocator rounds a buffer up to.
+GRANULE = 512
+
+
+class Run(NamedTuple):
+    """A job whose tensors are buffers' names, each with the outline that the job sees it in."""
+
+    family: str
+    spec: object
+    tensors: tuple[tuple[str, str, Outline], ...]
+    frees: tuple[str, ...]
+
+
+class Schedule(NamedTuple):
+    runs: tuple[Run, ...]
+    outputs: Mapping[str, Outline]
+    # The most that is allocated at once, beside the inputs and the outputs.
+    peak_bytes: int
+
+    def execute(
+        self, backend: str, empty: Callable[[Shape, DType], Array], buffers: dict[str, Array]
+    ) -> None:
+        """`buffers` has the inputs and the outputs."""
+        for family, spec, tensors, frees in self.runs:
+            arguments = {}
+            for parameter, name, (shape, dtype) in tensors:
+                if name not in buffers:
+                    buffers[name] = empty(shape, dtype)
+                is_as_seen = buffers[name].shape == shape
+                arguments[parameter] = buffers[name] if is_as_seen else buffers[name].reshape(shape)
+            implementation(family, backend)(spec, **arguments)
+            for name in frees:
+                del buffers[name]
+
+
+def schedule(wanted: Mapping[str, Node]) -> Schedule:
+    """What the wanted nodes do not need is left out."""
+    names: dict[Node, str] = {}
+    for name, node in wanted.items():
+        buffer = base_of(dense(node))
+        if isinstance(buffer, Input) or buffer in names:
+            buffer = Pointwise(node.shape, node.dtype, [node], "copy")
+        names[buffer] = name
+    fusion = Fusion(_needed(names, lambda node: node.operands), list(names))
+    jobs: dict[Node, list[Job]] = {}
+
+    def reads(node: Node) -> list[Node]:
+        jobs[node] = list(_jobs(node, fusion)) if node.size else []
+        return [base_of(each) for job in jobs[node] for each in job.inputs.values()]
+
+    nodes = _needed(names, reads)
+    names |= {node: node.name for node in nodes if isinstance(node, Input)}
+    runs, peak = _with_lifetimes([(node, job) for node in nodes for job in jobs[node]], names)
+    return Schedule(runs, {name: Outline(n.shape, n.dtype) for name, n in wanted.items()}, peak)
+
+
+def _needed(roots: Iterable[Node], needs: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    pending, found = list(roots), set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += needs(node)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def _jobs(node: Node, fusion: Fusion) -> Iterator[Job]:
+    """Those that fill the node's buffer."""
+
+    def job(expression: Expression, target: Window, is_summed: bool = False) -> Job:
+        program, out = (
+            expression.program(target, node.dtype, is_summed),
+            Outline(node.shape, node.dtype),
+        )
+        return Job(pointwise.__name__, program, expression.reads, {"out": out}, 0)
+
+    def of(operand: Node, target: Window) -> Expression:
+        return fusion.operand(
+            operand, machine_for(operand.dtype), Outline(target.shape, node.dtype).size
+        )
+
+    if isinstance(node, Pointwise):
+        yield job(fusion.expressions[node], whole(node.shape))
+    elif isinstance(node, PartialSums):
+        summed = whole(node.operands[0].shape)
+        yield job(of(node.operands[0], summed), summed, is_summed=True)
+    elif isinstance(node, Assigned):
+        for operand, target in zip(node.operands, (whole(node.shape), node.window), strict=True):
+            if 0 not in target.shape:
+                yield job(of(operand, target), target)
+    elif isinstance(node, Call):
+        yield node.job._replace(inputs=dict(zip(node.job.inputs, node.operands, strict=True)))
+
+
+def _with_lifetimes(
+    jobs: list[tuple[Node, Job]], given: Mapping[Node, str]
+) -> tuple[tuple[Run, ...], int]:
+    used = [
+        [*((key, base_of(n), Outline(n.shape, n.dtype)) for key, n in job.inputs.items())]
+        + [(key, node, outline) for key, outline in job.outputs.items()]
+        for node, job in jobs
+    ]
+    last_use = {buffer: at for at, tensors in enumerate(used) for _, buffer, _ in tensors}
+    names = {buffer: str(number) for number, buffer in enumerate(last_use)} | dict(given)
+    runs, live, held, peak = [], set[Node](), 0, 0
+    for at, ((_, job), tensors) in enumerate(zip(jobs, used, strict=True)):
+        own = {buffer for _, buffer, _ in tensors if buffer not in given}
+        held += sum(buffer.nbytes + GRANULE for buffer in own - live)
+        peak, live = max(peak, held + job.scratch_bytes), live | own
+        ended = [buffer for buffer in own if last_use[buffer] == at]
+        held -= sum(buffer.nbytes + GRANULE for buffer in ended)
+        live.difference_update(ended)
+        named = tuple((key, names[buffer], outline) for key, buffer, outline in tensors)
+        runs.append(Run(job.family, job.spec, named, tuple(names[each] for each in ended)))
+    return tuple(runs), peak

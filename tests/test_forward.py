@@ -1,0 +1,100 @@
+"""Every kernel that only graphs use, against NumPy in a wider dtype. For the sanitizer too."""
+
+import numpy as np
+import pytest
+
+import regimes
+from accuracy import DTYPES, factors, normal
+from gradserve_kernels.devices import open_device
+from gradserve_kernels.forward import fold, scan
+from gradserve_kernels.graph import graph
+from gradserve_kernels.job import Job, Outline
+from gradserve_kernels.lanes import Lanes
+
+TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-7, "complex64": 2e-7}
+
+
+@pytest.fixture
+def run(device, small_gpu):
+    def outputs(job):
+        found = open_device(device).run(job, {})
+        return {name: a.get() if device == "cuda" else a for name, a in found.items()}
+
+    return outputs
+
+
+def wide(array):
+    kind = {"i": array.dtype, "c": np.clongdouble}.get(array.dtype.kind)
+    return array.astype(kind) if kind else array.astype("f8").astype(np.longdouble)
+
+
+def assert_close(found, exact, scale=None):
+    """Within a rounding of `scale`, which for a sum is the sum of the magnitudes."""
+    if found.dtype.kind == "i":
+        np.testing.assert_array_equal(found, exact.astype(found.dtype))
+        return
+    bound = TOLERANCES.get(found.dtype.name, 1e-12) * np.abs(exact if scale is None else scale)
+    assert (np.abs(wide(found) - exact) <= bound + 1e-7 * (found.itemsize == 2)).all()
+
+
+@pytest.mark.parametrize("monoid", ["Sums", "Products"])
+@pytest.mark.parametrize("dtype", regimes.SCANNED)
+def test_scans(run, monoid, dtype):
+    rng, is_sum = np.random.default_rng(0), monoid == "Sums"
+    for number, (shape, _) in enumerate(regimes.cumprod_problems(dtype)):
+        x = normal(rng, shape, dtype) if is_sum else factors(rng, shape, dtype, shape[1])
+        exclusive, step = number % 4 < 2, -1 if number % 2 else 1
+        spec = scan.Scan(monoid, Lanes(*shape), exclusive, step < 0)
+        found = run(Job(scan.__name__, spec, {"x": x}, {"out": Outline(shape, x.dtype)}))["out"]
+        terms = np.roll(wide(x)[:, ::step], exclusive, 1)
+        terms[:, : int(exclusive)] = not is_sum
+        exact = np.cumsum(terms, 1) if is_sum else np.cumprod(terms, 1)
+        assert_close(found[:, ::step], exact, np.cumsum(np.abs(terms), 1) if is_sum else None)
+
+
+@pytest.mark.parametrize(("rule", "dtype"), regimes.FOLDS)
+def test_folds(run, rule, dtype):
+    rng, function = np.random.default_rng(0), getattr(np, rule.removesuffix("Fold").lower())
+    for (shape, axes), _ in regimes.fold_problems(rule, dtype):
+        length = int(np.prod([shape[axis] for axis in axes]))
+        x = factors(rng, shape, dtype, length) if rule == "ProdFold" else normal(rng, shape, dtype)
+        exact, spec = function(wide(x), axes), fold.Fold(rule, shape, axes)
+        found = run(Job(fold.__name__, spec, {"x": x}, {"out": Outline(exact.shape, x.dtype)}))
+        assert_close(found["out"], exact, np.abs(wide(x)).sum(axes) if rule == "SumFold" else None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1,), (1029,), (9, 64), (5, 7, 12), (11, 3, 9)])
+def test_programs_read_and_write_any_layout(run, dtype, shape):
+    rng, rank = np.random.default_rng(0), len(shape)
+    x, row, column = (
+        rng.integers(-3, 4, n).astype(dtype) for n in (shape, shape[-1:], (*shape[:-1], 1))
+    )
+    backward = {"axes": [-1], "starts": [-1], "ends": [-9999], "steps": [-1]}
+    most = {"axes": [0], "starts": [4 // rank], "ends": [9999]}
+    steps = [
+        {"name": "flipped", "op": "slice", "x": "x", **backward},
+        {"name": "left", "op": "multiply", "x": "flipped", "y": "row"},
+        {"name": "right", "op": "subtract", "x": "column", "y": "x"},
+        {"name": "both", "op": "subtract", "x": "left", "y": "right"},
+        {"name": "part", "op": "slice", "x": "x", **most},
+        {"name": "written", "op": "set_value", "x": "both", "value": "part", **most},
+        {"name": "total", "op": "sum", "x": "both"},
+    ]
+    both = wide(x)[..., ::-1] * wide(row) - (wide(column) - wide(x))
+    written = np.concatenate([both[: 4 // rank], wide(x)[4 // rank :]])
+    for output, exact in {"both": both, "written": written, "total": both.sum()}.items():
+        job = graph({"x": x, "row": row, "column": column}, steps, output, [])
+        assert_close(run(job)["out"], np.asarray(exact))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_topk_is_stable(run, dtype):
+    x = np.random.default_rng(0).integers(9, size=(3, 500, 5)).astype(dtype)
+    steps = [{"name": "best", "op": "topk", "x": "x", "k": 70, "axis": 1}]
+    indices = np.argsort(-x, 1, stable=True)[:, :70]
+    for output, exact in {
+        "best.indices": indices,
+        "best": np.take_along_axis(x, indices, 1),
+    }.items():
+        np.testing.assert_array_equal(run(graph({"x": x}, steps, output, []))["out"], exact)
