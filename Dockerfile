@@ -25,7 +25,7 @@ HEALTHCHECK --interval=15s --timeout=5s --start-period=120s \
 ENTRYPOINT ["gradserve"]
 CMD ["serve"]
 
-# The CUDA runtime and its compiler, NVRTC, come as NVIDIA's wheels, which are a fraction of a CUDA
+# The CUDA runtime, its compiler and cuBLAS come as NVIDIA's wheels, which are a fraction of a CUDA
 # base image. The NVIDIA Container Toolkit mounts the driver.
 FROM cpu AS cuda
 

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup
 
 # cuda12 or cuda13, after the driver. Empty where there is none.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
@@ -9,14 +10,17 @@ CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 TEST_CUDA = $(or $(CUDA),$(if $(filter Darwin,$(shell uname)),,cuda13))
 extras = $(addprefix $(VENV)/has-,$(1))
 
-.PHONY: serve test lint openapi benchmark
+.PHONY: serve test test-frameworks lint openapi benchmark
 .NOTPARALLEL:
 
 serve: $(call extras,server $(CUDA))
 	$(BIN)/gradserve serve $(ARGS)
 
 test: $(call extras,server test $(TEST_CUDA))
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-frameworks: $(call extras,server test frameworks $(TEST_CUDA))
+	$(PYTEST) tests/frameworks $(ARGS)
 
 lint: $(call extras,server lint)
 	$(BIN)/ruff check
@@ -27,7 +31,7 @@ lint: $(call extras,server lint)
 openapi: $(call extras,server)
 	$(BIN)/python openapi/generate.py
 
-benchmark: $(call extras,server benchmark $(CUDA))
+benchmark: $(call extras,server test frameworks $(CUDA))
 	$(if $(CUDA),$(BIN)/pip install --quiet 'jax[$(CUDA)]')
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 

@@ -64,7 +64,7 @@ def test_folds(run, rule, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1,), (1029,), (9, 64), (5, 7, 12), (11, 3, 9)])
+@pytest.mark.parametrize("shape", [(1,), (1029,), (19, 64), (15, 7, 12), (41, 3, 9)])
 def test_programs_read_and_write_any_layout(run, dtype, shape):
     rng, rank = np.random.default_rng(0), len(shape)
     x, row, column = (

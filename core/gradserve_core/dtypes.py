@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -31,12 +32,17 @@ SPELLINGS = {name: dtype for dtype, name in NAMES.items()} | {
 
 def promote(*operands: DType | complex) -> DType:
     """NumPy 2's rule, in which Python numbers are weak. bfloat16 goes as float16 does."""
+    keys: list[Any] = [each if isinstance(each, np.dtype) else (type(each),) for each in operands]
+    return _promote(*keys)
+
+
+@lru_cache(maxsize=1024)
+def _promote(*operands: DType | tuple[type]) -> DType:
+    """A number's type is in a tuple, since `float` itself equals the dtype float64."""
     dtypes = [each for each in operands if isinstance(each, np.dtype)]
-    if dtypes and dtypes.count(dtypes[0]) == len(operands):
-        return dtypes[0]
     half, is_brain = FLOATS[0], BFLOAT16 in dtypes
     stand_ins: list[Any] = [half if dtype == BFLOAT16 else dtype for dtype in dtypes]
-    stand_ins += [type(each)(0) for each in operands if not isinstance(each, np.dtype)]
+    stand_ins += [each[0](0) for each in operands if not isinstance(each, np.dtype)]
     result: DType = np.result_type(*stand_ins)
     if result == half and is_brain:
         return FLOATS[2] if half in dtypes else BFLOAT16

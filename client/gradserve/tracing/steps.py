@@ -7,7 +7,7 @@ import numpy as np
 
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import RULES, Symbolic, Traced
-from gradserve_core.dtypes import MASK, NAMES, DType, Shape, promote, unsupported_dtype
+from gradserve_core.dtypes import INTEGERS, MASK, NAMES, DType, Shape, promote, unsupported_dtype
 from gradserve_core.errors import TraceError
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -60,8 +60,8 @@ def operands(*values: Any) -> tuple[list[Any], DType]:
         if type(value) in NUMBERS:
             return value
         # The wire has no complex number and no small integer, so those go in the result's dtype.
-        is_foreign = (
-            type(value) is complex or value.dtype.kind == "u" or value.dtype in ("i1", "i2")
+        is_foreign = type(value) is complex or (
+            value.dtype.kind in "iu" and value.dtype not in INTEGERS
         )
         return lift(np.asarray(value, dtype) if is_foreign else value)
 

@@ -36,7 +36,7 @@ __device__ inline double widest(float a) { return a; }
 template <class Real> __device__ Real magnitude(Real a) { return fabs(a); }
 __device__ inline int64 magnitude(int64 a) { return a < 0 ? 0ull - a : a; }
 template <class Real> __device__ Real sign(Real a) { return a > 0 ? 1 : a < 0 ? -1 : a; }
-template <class Real> __device__ __noinline__ Real power(Real a, Real b) { return pow(a, b); }
+template <class Real> __device__ Real power(Real a, Real b) { return pow(a, b); }
 
 // Never exp of a large positive number, which would overflow where the result is still above 0.
 template <class Real> __device__ Real sigmoid(Real a) {
@@ -45,7 +45,7 @@ template <class Real> __device__ Real sigmoid(Real a) {
 }
 
 // A negative exponent truncates toward zero.
-__device__ __noinline__ inline int64 power(int64 base, int64 exponent) {
+__device__ inline int64 power(int64 base, int64 exponent) {
   if (exponent < 0 && base != 1 && base != -1) return 0;
   unsigned long long result = 1, factor = base;
   for (unsigned long long left = exponent; left; left >>= 1, factor *= factor) {

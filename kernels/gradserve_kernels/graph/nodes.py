@@ -105,7 +105,7 @@ def full(shape: Shape, dtype: DType, value: complex) -> Node:
 
 
 def apply(op: str, *given: Node | float) -> Node:
-    """One of `pointwise.OPS`. A number takes the dtype of the node beside it."""
+    """An op of `pointwise.Instruction`. A number takes the dtype of the node beside it."""
     dtype = next(each.dtype for each in given if isinstance(each, Node))
     nodes = [each if isinstance(each, Node) else full((), dtype, each) for each in given]
     shape = np.broadcast_shapes(*(node.shape for node in nodes))

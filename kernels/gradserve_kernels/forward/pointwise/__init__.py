@@ -15,12 +15,6 @@ MOST_INSTRUCTIONS = 32
 STACK_DEPTH = 2
 # In place of an operand's number.
 NOTHING, STACK = MOST_OPERANDS, MOST_OPERANDS + 1
-# In the order of kernel.cu's `Op`.
-OPS = (
-    *("load", "copy", "negative", "conjugate", "abs", "sign", "exp", "expm1", "log", "log1p"),
-    *("sqrt", "tanh", "sigmoid", "add", "subtract", "multiply", "divide", "power", "maximum"),
-    *("minimum", "equal", "not_equal", "less", "less_equal", "keep", "drop"),
-)
 
 
 class Window(NamedTuple):
@@ -42,7 +36,8 @@ class Operand(NamedTuple):
 class Instruction(NamedTuple):
     """Sets `held = op(held, operand)`, or the other way round, and rounds that to `dtype`.
 
-    "load" pushes what is held. `keep(x, mask)` is x or 0, and `drop` is its opposite.
+    An op is a NumPy ufunc's name, "sigmoid", "copy", or "load", which pushes what is held.
+    `keep(x, mask)` is x or 0, and `drop` is its opposite.
     """
 
     op: str
@@ -75,4 +70,4 @@ def machine_for(dtype: DType) -> DType:
 
 def partial_sums(size: int) -> int:
     """How many a summed program writes, whatever its machine."""
-    return -(-size // 256)
+    return -(-size // 512)

@@ -4,16 +4,19 @@
 #include "grid.cuh"
 #include "team.cuh"
 
-constexpr int MOST_OPERANDS = 8, MOST_INSTRUCTIONS = 32, STACK = MOST_OPERANDS + 1;
-constexpr int PACKET = 4, WARP_ELEMENTS = 256;
+constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64, STACK_DEPTH = 2;
+constexpr int PACKET = 4, WARP_ELEMENTS = 512;
 
+// plan.py breaks each instruction into one or two of these. From TAKE on they have an operand.
 enum Op {
-  LOAD, COPY, NEGATIVE, CONJUGATE, ABS, SIGN, EXP, EXPM1, LOG, LOG1P, SQRT, TANH, SIGMOID, ADD,
-  SUBTRACT, MULTIPLY, DIVIDE, POWER, MAXIMUM, MINIMUM, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, KEEP, DROP
+  PUSH, ROUND_FLOAT16, ROUND_BFLOAT16, ROUND_32, NEGATIVE, CONJUGATE, ABS, SIGN, EXP, EXPM1, LOG,
+  LOG1P, SQRT, TANH, SIGMOID, TAKE, ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MAXIMUM, MINIMUM, EQUAL,
+  NOT_EQUAL, LESS, LESS_EQUAL, KEEP, DROP
 };
 enum Type { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, COMPLEX64, COMPLEX128, MASK };
 enum Access {
   CONSTANT,
+  SINGLE,    // One element for all.
   PACKETS,   // A packet is one aligned stretch of memory.
   REPEATED,  // A packet is one element four times.
   SCATTERED,
@@ -21,20 +24,22 @@ enum Access {
 };
 
 struct Operand {
-  int64 access, type, start;
+  int access, type;
+  int64 start;
   int64 constant[2];
   int64 strides[MAX_AXES];
 };
 
-struct alignas(8) Instruction {
-  short op, operand, is_swapped, type;
+// `at` is an operand's number, or a place on the stack.
+struct alignas(4) Word {
+  unsigned char op, at, is_on_stack, is_swapped;
 };
 
 struct Program {
   int64 size, rank, length;
   Divisor sizes[MAX_AXES];  // Innermost first.
   Operand target, operands[MOST_OPERANDS];
-  Instruction code[MOST_INSTRUCTIONS];
+  Word code[MOST_WORDS];
 
   __device__ int64 locate(const Operand& operand, int64 index) const {
     int64 offset = operand.start;
@@ -76,7 +81,7 @@ template <class T> struct alignas(sizeof(T) < 4 ? PACKET * sizeof(T) : VECTOR_BY
 
 // A thread's share of a warp's elements, in the type M that they are computed in.
 template <class M> struct Machine {
-  static constexpr int SIZE = sizeof(M) == 4 ? 2 * PACKET : PACKET;
+  static constexpr int SIZE = 64 / sizeof(M);
   const Program& program;
   int64 first;
   // Whether the warp has all its elements.
@@ -85,20 +90,24 @@ template <class M> struct Machine {
   __device__ int64 index(int i) const { return first + i / PACKET * PACKET * WARP + i % PACKET; }
 
   __device__ void load(const Operand& operand, void* memory, M (&values)[SIZE]) const {
-    if (operand.access == CONSTANT) {
+    if (operand.access <= SINGLE) {
       M constant;
       memcpy(&constant, operand.constant, sizeof(M));
+      if (operand.access == SINGLE) constant = read(operand, memory, 0);
       EACH(i) values[i] = constant;
     } else if (operand.access == PACKETS && is_whole) {
       int64 offsets[SIZE / PACKET];
-      EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = program.locate(operand, index(i));
+      locate_packets(operand, offsets);
       as_typed(operand.type, memory, [&](auto* typed) { load_packets(typed, offsets, values); });
     } else {
-      const bool repeats = operand.access == REPEATED;
-      EACH(i) {
-        const bool is_known = repeats && i % PACKET;
-        values[i] = is_known ? values[i - i % PACKET] : read(program, operand, memory, index(i));
+      // A loop, through memory: unrolled, this rare path would crowd the common ones' registers.
+      M found[SIZE], value{};
+#pragma unroll 1
+      for (int i = 0; i < SIZE; ++i) {
+        if (operand.access != REPEATED || i % PACKET == 0) value = read(operand, memory, index(i));
+        found[i] = value;
       }
+      EACH(i) values[i] = found[i];
     }
   }
 
@@ -106,39 +115,44 @@ template <class M> struct Machine {
     const Operand& target = program.target;
     if (target.access == PACKETS && is_whole) {
       int64 offsets[SIZE / PACKET];
-      EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = program.locate(target, index(i));
+      locate_packets(target, offsets);
       as_typed(target.type, memory, [&](auto* typed) { store_packets(typed, offsets, values); });
     } else {
-      EACH(i) write(program, memory, index(i), values[i]);
+      M results[SIZE];
+      EACH(i) results[i] = values[i];
+#pragma unroll 1
+      for (int i = 0; i < SIZE; ++i) write(memory, index(i), results[i]);
     }
   }
 
   __device__ void run(const Buffers& buffers, M (&held)[SIZE]) const {
-    M other[SIZE] = {}, top[SIZE] = {}, below[SIZE] = {};
+    // Indexed at run time, so it lies in memory and leaves the registers to the elements.
+    M stack[STACK_DEPTH][SIZE];
 #pragma unroll 1
     for (int at = 0; at < int(program.length); ++at) {
-      const Instruction instruction = program.code[at];
-      if (instruction.operand < MOST_OPERANDS) {
-        load(program.operands[instruction.operand], buffers.operands[instruction.operand], other);
-      } else if (instruction.operand == STACK) {
-        EACH(i) other[i] = top[i], top[i] = below[i];
+      const Word word = program.code[at];
+      if (word.op == PUSH) {
+        EACH(i) stack[word.at][i] = held[i];
+      } else if (word.op < TAKE) {
+        apply(word.op, held);
+      } else {
+        M other[SIZE];
+        if (word.is_on_stack) EACH(i) other[i] = stack[word.at][i];
+        else load(program.operands[word.at], buffers.operands[word.at], other);
+        apply(word.op + SWAPPED * word.is_swapped, held, other);
       }
-      if (instruction.op == LOAD) {
-        EACH(i) below[i] = top[i], top[i] = held[i], held[i] = other[i];
-        continue;
-      }
-      if (instruction.is_swapped) {
-        EACH(i) {
-          const M kept = held[i];
-          held[i] = other[i], other[i] = kept;
-        }
-      }
-      apply(instruction.op, held, other);
-      round(instruction.type, held);
     }
   }
 
  private:
+  __device__ void locate_packets(const Operand& operand, int64 (&offsets)[SIZE / PACKET]) const {
+    if (program.rank == 1) {
+      EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = operand.start + index(i);
+    } else {
+      EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = program.locate(operand, index(i));
+    }
+  }
+
   template <class T>
   __device__ static void load_packets(const T* memory, const int64* offsets, M (&values)[SIZE]) {
     Packet<T> packets[SIZE / PACKET];
@@ -160,8 +174,7 @@ template <class M> struct Machine {
     }
   }
 
-  __device__ __noinline__ static M read(const Program& program, const Operand& operand,
-                                        void* memory, int64 index) {
+  __device__ M read(const Operand& operand, void* memory, int64 index) const {
     M value{};
     if (index >= program.size) return value;
     const int64 offset = program.locate(operand, index);
@@ -169,66 +182,81 @@ template <class M> struct Machine {
     return value;
   }
 
-  __device__ __noinline__ static void write(const Program& program, void* memory, int64 index,
-                                            M value) {
+  __device__ void write(void* memory, int64 index, M value) const {
     if (index >= program.size) return;
     const int64 offset = program.locate(program.target, index);
     as_typed(program.target.type, memory, [&](auto* typed) { assign(typed[offset], value); });
   }
 
-  __device__ static void apply(int op, M (&x)[SIZE], const M (&y)[SIZE]) {
-#define CASE(name, result) case name: EACH(i) x[i] = result; return
+  template <class T> __device__ static M rounded(M x) { return convert<M>(convert<T>(x)); }
+
+#define CASE_IF(name, applies, result) case name: if constexpr (applies) EACH(i) x[i] = result; break
+#define CASE(name, result) CASE_IF(name, true, result)
+// With a case of its own for each order, no register has to move.
+#define EITHER_WAY(name, applies, function) \
+  CASE_IF(name, applies, function(x[i], y[i])); \
+  CASE_IF(name + SWAPPED, applies, function(y[i], x[i]))
+
+  static constexpr bool ORDERED = !IS_COMPLEX<M>, FLOATING = !IS_INTEGER<M>;
+  static constexpr int SWAPPED = DROP + 1 - TAKE;
+
+  __device__ static void apply(int op, M (&x)[SIZE]) {
     switch (op) {
+      CASE_IF(ROUND_FLOAT16, sizeof(M) == 4, rounded<float16>(x[i]));
+      CASE_IF(ROUND_BFLOAT16, sizeof(M) == 4, rounded<bfloat16>(x[i]));
+      CASE(ROUND_32, FLOATING ? rounded<complex64>(x[i]) : rounded<int32>(x[i]));
       CASE(NEGATIVE, -x[i]);
       CASE(CONJUGATE, conjugate(x[i]));
       CASE(ABS, magnitude(x[i]));
       CASE(SIGN, sign(x[i]));
-      CASE(ADD, x[i] + y[i]);
-      CASE(SUBTRACT, x[i] - y[i]);
-      CASE(MULTIPLY, x[i] * y[i]);
-      CASE(POWER, power(x[i], y[i]));
-      CASE(EQUAL, convert<M>(x[i] == y[i]));
-      CASE(NOT_EQUAL, convert<M>(!(x[i] == y[i])));
-      CASE(KEEP, y[i] == M{} ? M{} : x[i]);
-      CASE(DROP, y[i] == M{} ? x[i] : M{});
-    }
-    if constexpr (!IS_COMPLEX<M>) {
-      switch (op) {
-        CASE(MAXIMUM, x[i] > y[i] || x[i] != x[i] ? x[i] : y[i]);
-        CASE(MINIMUM, x[i] < y[i] || x[i] != x[i] ? x[i] : y[i]);
-        CASE(LESS, x[i] < y[i]);
-        CASE(LESS_EQUAL, x[i] <= y[i]);
-      }
-    }
-    if constexpr (!IS_INTEGER<M>) {
-      switch (op) {
-        CASE(DIVIDE, x[i] / y[i]);
-        CASE(EXP, exp(x[i]));
-        CASE(EXPM1, expm1(x[i]));
-        CASE(LOG, log(x[i]));
-        CASE(LOG1P, log1p(x[i]));
-        CASE(SQRT, sqrt(x[i]));
-        CASE(TANH, tanh(x[i]));
-        CASE(SIGMOID, sigmoid(x[i]));
-      }
+      CASE_IF(EXP, FLOATING, exp(x[i]));
+      CASE_IF(EXPM1, FLOATING, expm1(x[i]));
+      CASE_IF(LOG, FLOATING, log(x[i]));
+      CASE_IF(LOG1P, FLOATING, log1p(x[i]));
+      CASE_IF(SQRT, FLOATING, sqrt(x[i]));
+      CASE_IF(TANH, FLOATING, tanh(x[i]));
+      CASE_IF(SIGMOID, FLOATING, sigmoid(x[i]));
     }
   }
 
-  // To the step's own dtype, so that fusing steps changes no result.
-  __device__ static void round(int type, M (&x)[SIZE]) {
-    if constexpr (IS_COMPLEX<M>) {
-      if (type == COMPLEX64 || type == FLOAT32) EACH(i) x[i] = convert<M>(convert<complex64>(x[i]));
-    } else if constexpr (IS_INTEGER<M>) {
-      if (type == INT32) EACH(i) x[i] = int32(x[i]);
-    } else if constexpr (sizeof(M) == 4) {
-      if (type == FLOAT16) EACH(i) x[i] = convert<M>(convert<float16>(x[i]));
-      if (type == BFLOAT16) EACH(i) x[i] = convert<M>(convert<bfloat16>(x[i]));
+  __device__ static void apply(int op, M (&x)[SIZE], const M (&y)[SIZE]) {
+    switch (op) {
+      CASE(TAKE, y[i]);
+      CASE(ADD, x[i] + y[i]);
+      CASE(MULTIPLY, x[i] * y[i]);
+      CASE(EQUAL, convert<M>(x[i] == y[i]));
+      CASE(NOT_EQUAL, convert<M>(!(x[i] == y[i])));
+      CASE_IF(MAXIMUM, ORDERED, x[i] > y[i] || x[i] != x[i] ? x[i] : y[i]);
+      CASE_IF(MINIMUM, ORDERED, x[i] < y[i] || x[i] != x[i] ? x[i] : y[i]);
+      EITHER_WAY(SUBTRACT, true, difference);
+      EITHER_WAY(DIVIDE, FLOATING, quotient);
+      EITHER_WAY(LESS, ORDERED, is_less);
+      EITHER_WAY(LESS_EQUAL, ORDERED, is_at_most);
+      EITHER_WAY(KEEP, true, kept);
+      EITHER_WAY(DROP, true, dropped);
+      default: raise(op != POWER, x, y);
     }
   }
+
+  // pow is too long to unroll.
+  __device__ static void raise(bool is_swapped, M (&x)[SIZE], const M (&y)[SIZE]) {
+    M pairs[2][SIZE];
+    EACH(i) pairs[0][i] = x[i], pairs[1][i] = y[i];
+#pragma unroll 1
+    for (int i = 0; i < SIZE; ++i) pairs[0][i] = power(pairs[is_swapped][i], pairs[!is_swapped][i]);
+    EACH(i) x[i] = pairs[0][i];
+  }
+
+  __device__ static M difference(M a, M b) { return a - b; }
+  __device__ static M quotient(M a, M b) { return a / b; }
+  __device__ static M is_less(M a, M b) { return a < b; }
+  __device__ static M is_at_most(M a, M b) { return a <= b; }
+  __device__ static M kept(M a, M mask) { return mask == M{} ? M{} : a; }
+  __device__ static M dropped(M a, M mask) { return mask == M{} ? a : M{}; }
 };
 
 template <class M>
-__global__ __launch_bounds__(256, sizeof(M) == 16 ? 1 : 4) void run_program(
+__global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_program(
     const __grid_constant__ Program program, const __grid_constant__ Buffers buffers) {
   constexpr int SIZE = Machine<M>::SIZE;
   const int64 warp = thread_in_grid() / WARP;

@@ -17,9 +17,18 @@ from gradserve_kernels.lanes import ceil_div, strides_of
 
 SOURCE = Path(__file__).with_name("kernel.cu")
 PACKET = 4
-CONSTANT, PACKETS, REPEATED, SCATTERED, SUMMED = range(5)
+MOST_WORDS = 2 * pointwise.MOST_INSTRUCTIONS
+CONSTANT, SINGLE, PACKETS, REPEATED, SCATTERED, SUMMED = range(6)
+# In the order of kernel.cu's `Op`.
+_OPS = (
+    *("push", "float16", "bfloat16", "32 bits", "negative", "conjugate", "abs", "sign", "exp"),
+    *("expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "load", "add", "subtract", "multiply"),
+    *("divide", "power", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "keep"),
+    "drop",
+)
+_COMMUTING = ("add", "multiply", "equal", "not_equal", "maximum", "minimum")
 _TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK))}
-_OPERAND_FIELDS = 5 + MAX_RANK
+_OPERAND_FIELDS = 4 + MAX_RANK
 
 
 def plan(program: Program) -> tuple[Launch, NDArray[Any]]:
@@ -28,27 +37,41 @@ def plan(program: Program) -> tuple[Launch, NDArray[Any]]:
     operands = [target, *program.operands]
     axes = _merged(shape, [each.window.strides if each.window else None for each in operands])
     sizes = [size for size, _ in axes]
-    fields = [math.prod(shape), len(axes), len(program.code)]
+    words = bytes(byte for word in _words(program) for byte in word)
+    fields = [math.prod(shape), len(axes), len(words) // 4]
     fields += _padded([n for size in sizes for n in divisor(size)], 3 * MAX_RANK)
     described = [
         _operand(operand, sizes, [strides[number] for _, strides in axes], program.machine)
         for number, operand in enumerate(operands)
     ]
     if program.is_summed:
-        described[0][0] = SUMMED
+        described[0][0] = SUMMED | _TYPES[program.dtype] << 32
     most = (1 + pointwise.MOST_OPERANDS) * _OPERAND_FIELDS
     fields += _padded([field for each in described for field in each], most)
-    code = [
-        pointwise.OPS.index(op) | operand << 16 | is_swapped << 32 | _TYPES[dtype] << 48
-        for op, operand, is_swapped, dtype in program.code
-    ]
-    fields += _padded(code, pointwise.MOST_INSTRUCTIONS)
+    fields += np.frombuffer(words.ljust(4 * MOST_WORDS, b"\0"), np.int64).tolist()
     grid = (ceil_div(partial_sums(fields[0]) * WARP, FLAT_THREADS),)
     return Launch(next(kernels_for(program.machine)), grid, (FLAT_THREADS,)), int64_struct(*fields)
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
     yield Kernel(SOURCE, f"run_program<{NAMES[machine_for(dtype)]}>")
+
+
+def _words(program: Program) -> Iterator[tuple[int, int, bool, bool]]:
+    depth = -1
+    for op, operand, is_swapped, dtype in program.code:
+        if op == "load":
+            if depth >= 0:
+                yield _OPS.index("push"), depth, False, False
+            depth += 1
+        is_on_stack = operand == pointwise.STACK
+        depth -= is_on_stack
+        if op != "copy":
+            at = depth if is_on_stack else operand
+            yield _OPS.index(op), at, is_on_stack, is_swapped and op not in _COMMUTING
+        # To the step's own dtype, so that fusing steps changes no result.
+        if op != "load" and dtype not in (MASK, np.float64, program.machine):
+            yield _OPS.index(NAMES[dtype] if dtype.itemsize == 2 else "32 bits"), 0, False, False
 
 
 def _merged(shape: Shape, windows: Sequence[Shape | None]) -> list[tuple[int, list[int]]]:
@@ -68,19 +91,21 @@ def _operand(operand: Operand, sizes: list[int], strides: list[int], machine: DT
         constant = np.array(operand.value, operand.dtype)
         exact = (constant if machine.kind == "c" else constant.real).astype(machine).tobytes()
         bits = np.frombuffer(exact.ljust(16, b"\0"), np.int64).tolist()
-        return _padded([CONSTANT, 0, 0, *bits], _OPERAND_FIELDS)
+        return _padded([CONSTANT, 0, *bits], _OPERAND_FIELDS)
     start, (inner, *outer) = operand.window.start, strides
     # A packet may straddle two rows of a window that does not tell them apart.
     is_in_one_row = sizes[0] % PACKET == 0 or not outer
     is_dense = strides == strides_of(sizes[::-1])[::-1]
     access = SCATTERED
-    if not any(strides) or (inner == 0 and is_in_one_row):
+    if not any(strides):
+        access = SINGLE
+    elif inner == 0 and is_in_one_row:
         access = REPEATED
     elif start % PACKET == 0 and (
         is_dense or (inner == 1 and is_in_one_row and not any(n % PACKET for n in outer))
     ):
         access = PACKETS
-    return _padded([access, _TYPES[operand.dtype], start, 0, 0, *strides], _OPERAND_FIELDS)
+    return _padded([access | _TYPES[operand.dtype] << 32, start, 0, 0, *strides], _OPERAND_FIELDS)
 
 
 def _padded(fields: list[int], length: int) -> list[int]:
