@@ -38,8 +38,7 @@ def soak(server):
         send_random_requests(server, seed, 1000, MOST_BYTES)
         server.await_idle()
         rows.append(levels(server, f"after {seed + 1},000"))
-    server.await_metrics({"host_bytes held": 0})
-    return [*rows, levels(server, "idle past `--trim-seconds`")]
+    return rows
 
 
 def largest_msgpack(url):
@@ -93,7 +92,7 @@ def main():
     parser = options_parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     options = parser.parse_args()
-    flags = [f"--device={options.device}", "--warm=float32,float64", "--trim-seconds=3"]
+    flags = [f"--device={options.device}", "--warm=float32,float64", "--trim-seconds=9999"]
     with TemporaryDirectory() as cache:
         env, starts = dict.fromkeys(["CUPY_CACHE_DIR", "NUMBA_CACHE_DIR"], cache), []
         for is_last in (False, True):

@@ -38,6 +38,8 @@ def misbehave(rows, backend):
 
     def hang():
         (folder / "held").touch()
+        # Never brief, or the next one would hang on the event loop.
+        time.sleep(0.01)
         while not (folder / "release").exists():
             time.sleep(0.01)
 

@@ -7,7 +7,6 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from gradserve.tracing import reductions, shapes
 from gradserve.tracing.steps import elementwise, lift, step
-from gradserve.tracing.trace import Name
 from gradserve.tracing.values import Symbolic, Traced
 from gradserve_core.dtypes import promote
 
@@ -60,7 +59,7 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, 
     shape[axis] = k
     if isinstance(x, Symbolic):
         values = step("topk", tuple(shape), x.dtype, x=lift(x), k=k, axis=axis, largest=largest)
-        name = Name(f"{values.name}.indices")
+        name = f"{values.name}.indices"
         return values, Traced(values.trace, name, values.shape, np.dtype("i8"))
     order = np.argsort(np.flip(x, axis) if largest else x, axis, stable=True)
     indices = np.take(length - 1 - np.flip(order, axis) if largest else order, np.arange(k), axis)

@@ -15,8 +15,6 @@ def _plain(value: object) -> object:
         return value.tolist()
     if isinstance(value, range | tuple):
         return list(value)
-    if isinstance(value, str):
-        return str(value)
     raise TypeError
 
 

@@ -60,9 +60,13 @@ class Connection(asyncio.BufferedProtocol):
         return len(self._rest or ())
 
     @property
+    def is_lost(self) -> bool:
+        return self._http.transport.is_closing()
+
+    @property
     def has_hung_up(self) -> bool:
         """Even if there is a body in front of the hang-up that nothing has read yet."""
-        if self._http.transport.is_closing():
+        if self.is_lost:
             return True
         watch = select.poll()
         watch.register(self._http.transport.get_extra_info("socket"), _HANG_UP)

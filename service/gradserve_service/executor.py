@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from time import perf_counter
 from typing import Any, TypeVar
 
 import anyio
@@ -13,30 +14,46 @@ from gradserve_service.buffers import drop_tracebacks
 
 Result = TypeVar("Result")
 
+# The event loop may be held this long. A thread would add a tenth or more to such a job.
+BRIEF_SECONDS = 0.003
+MOST_REMEMBERED = 4096
+
 
 class Executor:
     def __init__(self, workers: int) -> None:
         self._workers = ThreadPoolExecutor(workers, "gradserve-device")
         self._compiler = ThreadPoolExecutor(1, "gradserve-compiler")
+        self._brief: set[int | None] = set()
         self._submitted: set[Future[Any]] = set()
 
     @property
     def waiting(self) -> int:
         return sum(not (each.running() or each.done()) for each in self._submitted)
 
-    def run_here(self, work: Callable[[], Result]) -> Result | None:
+    def is_brief(self, kind: int | None) -> bool:
+        """Whether work of this kind lately took too little time to be worth a thread."""
+        return kind in self._brief
+
+    def run_here(self, work: Callable[[], Result], kind: int | None) -> Result | None:
         """None if it needs a kernel that is not compiled yet."""
-        this_thread.may_compile = False
+        this_thread.may_compile, start = False, perf_counter()
         try:
-            return work()
+            result = work()
         except NotCompiledError:
             return None
         finally:
             this_thread.may_compile = True
+        if kind is not None and perf_counter() - start < BRIEF_SECONDS:
+            if len(self._brief) >= MOST_REMEMBERED:
+                self._brief.clear()
+            self._brief.add(kind)
+        else:
+            self._brief.discard(kind)
+        return result
 
-    async def run(self, work: Callable[[], Result]) -> Result:
+    async def run(self, work: Callable[[], Result], kind: int | None) -> Result:
         """If this is cancelled, work that has not started never does."""
-        result = await self._wait(self._workers.submit(self.run_here, work))
+        result = await self._wait(self._workers.submit(self.run_here, work, kind))
         return await self._wait(self._compiler.submit(work)) if result is None else result
 
     async def _wait(self, future: Future[Result]) -> Result:

@@ -28,8 +28,8 @@ class Order(NamedTuple):
     device_bytes: int
     # Tensors that came as numbers, and so are no views of the body.
     decoded_bytes: int = 0
-    # Whether few bytes to claim mean little time to run.
-    is_bounded_by_claim: bool = False
+    # Equal for orders that take equally long. None if it may allocate, which can take any time.
+    kind: int | None = None
     arrange: Callable[[dict[str, Any]], object] = dict
 
 
@@ -48,7 +48,7 @@ class Orders:
             options, tensors = decoder.decode(body, reader)
             keep = check_flag("keep", options.pop("keep", False))
             job = op.check(**options, **reader.tensors(tensors))
-            return self._of_job(job, keep, reader, is_bounded_by_claim=not reader.residents)
+            return self._of_job(job, keep, reader)
 
         return order
 
@@ -87,8 +87,9 @@ class Orders:
     def _of_job(self, job: Job, keep: bool, reader: FieldReader, **more: Any) -> Order:
         uploads = [a for a in job.inputs.values() if id(a) not in reader.residents]
         size = total_bytes([*uploads, *job.outputs.values()]) + job.scratch_bytes
+        kind = None if keep else hash((job.family, job.spec, size, *job.outputs.values()))
         run = partial(self._service.device.run_from_host, job)
-        return Order(run, job.outputs, keep, size, reader.decoded_bytes, **more)
+        return Order(run, job.outputs, keep, size, reader.decoded_bytes, kind, **more)
 
     def _copy(self, source: Array, keep: bool) -> Order:
         def run(outputs: Mapping[str, Array]) -> dict[str, float]:

@@ -17,8 +17,6 @@ from gradserve_service.transfers import Transfer
 
 Check: TypeAlias = Callable[[memoryview, Encoding, int], Order]
 
-# Work on no more than this takes less time than handing it to a thread and back.
-TINY_BYTES = 32 * 1024
 # The connection has buffered this much already, so it is read before it is claimed.
 UNCLAIMED_BYTES = 64 * 1024
 
@@ -79,34 +77,18 @@ class Pipeline:
             exchange.phases |= order.run(outputs)
             return outputs if order.keep else encoding.encode(order.arrange(outputs))
 
-        may_be_tiny = order.is_bounded_by_claim and not order.keep
-        done = await self._admit(
-            work, Memory(host, order.device_bytes), may_be_tiny, transfer, claim
-        )
+        # Only an idle device answers at once.
+        is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
+        if not (is_brief := is_alone and service.executor.is_brief(order.kind)):
+            transfer.watch()
+        await claim.grow(Memory(host, order.device_bytes))
+        if not (done := is_brief and service.executor.run_here(work, order.kind)):
+            transfer.watch()
+            transfer.check_peer()
+            done = await service.executor.run(work, order.kind)
         if order.keep:
             return encoding.encode(order.arrange(service.store.add(exchange.key, done)))
         return cast(list[Any], done)
-
-    async def _admit(
-        self,
-        work: Callable[[], Any],
-        needed: Memory,
-        may_be_tiny: bool,
-        transfer: Transfer,
-        claim: Claim,
-    ) -> Any:
-        """Claims the work's memory, and does it."""
-        service = self._service
-        # Only an idle device answers at once.
-        is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
-        if not (is_tiny := may_be_tiny and is_alone and max(needed) <= TINY_BYTES):
-            transfer.watch()
-        await claim.grow(needed)
-        if is_tiny and (done := service.executor.run_here(work)):
-            return done
-        transfer.watch()
-        transfer.check_peer()
-        return await service.executor.run(work)
 
     async def _buffer(
         self, encoding: Encoding, exchange: Exchange, claim: Claim, declared: int, size: int

@@ -109,7 +109,9 @@ class Transfer:
     async def _send_piece(self, piece: bytes | memoryview) -> None:
         await self._exchange.send({"type": "http.response.body", "body": piece, "more_body": True})
         # uvicorn takes whatever is sent to a client that has left, and says nothing.
-        if self._watcher and self._watcher.done():
+        if (self._watcher and self._watcher.done()) or (
+            self._connection and self._connection.is_lost
+        ):
             raise ClientDisconnect
 
     def _on_leaving(self, watcher: object) -> None:

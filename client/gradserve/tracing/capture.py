@@ -9,9 +9,11 @@ from gradserve.tracing import arithmetic, reductions, shapes  # noqa: F401 - the
 from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Symbolic, Traced
-from gradserve_core.dtypes import NAMES, DType, Shape
+from gradserve_core.dtypes import COMPLEX, FLOATS, DType, Shape
 from gradserve_core.errors import InvalidArgumentError, TraceError, quote
 from gradserve_core.operands import as_arrays
+
+LARGEST_HALF = 65504
 
 
 class Graph(NamedTuple):
@@ -71,12 +73,18 @@ def _frozen(argument: Any, copy: bool) -> Any:
 def _differentiable(arguments: list[Any], places: list[int]) -> dict[int, Any]:
     """Numbers and lists take the dtype of the first floating array among all the arguments."""
     dtypes = (getattr(each, "dtype", None) for each in arguments)
-    lenders = [d for d in dtypes if isinstance(d, np.dtype) and d in NAMES and d.kind != "i"]
-    named = {"lender": np.zeros((), lenders[0]).real} if lenders else {}
-    named |= {f"argument {place}": arguments[place] for place in places}
-    arrays = as_arrays(named, keeping_symbolic)
-    for name in arrays:
-        if arrays[name].dtype.kind == "i":
-            detail = f"{name} is {arrays[name].dtype} and has no gradient; give it a floating dtype"
+    lender = next(
+        (d for d in dtypes if isinstance(d, np.dtype) and d in FLOATS + COMPLEX), FLOATS[-1]
+    )
+    real, found = np.zeros((), lender).real, {}
+    for place in places:
+        name, value = f"argument {place}", arguments[place]
+        if type(value) is float and abs(value) < LARGEST_HALF:
+            # The usual case, for which the checks below would take a tenth of a whole call.
+            found[place] = np.array(value, real.dtype)
+            continue
+        found[place] = as_arrays({"lender": real, name: value}, keeping_symbolic)[name]
+        if found[place].dtype.kind == "i":
+            detail = f"{name} is {found[place].dtype} and has no gradient; give it a floating dtype"
             raise InvalidArgumentError(detail, "argnums")
-    return {place: arrays[f"argument {place}"] for place in places}
+    return found

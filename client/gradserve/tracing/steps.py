@@ -25,10 +25,8 @@ def rule_for(*keys: object) -> Callable[[Rule], Rule]:
 
 def step(op: str, shape: Shape, dtype: DType, /, **arguments: Any) -> Traced:
     trace = _trace()
-    named = {
-        key: each.name if isinstance(each, Traced) else each for key, each in arguments.items()
-    }
-    return Traced(trace, trace.step(op, named), shape, dtype)
+    named = {key: each.name for key, each in arguments.items() if isinstance(each, Traced)}
+    return Traced(trace, trace.step(op, arguments | named, [*named.values()]), shape, dtype)
 
 
 def lift(value: Any) -> Traced:
@@ -38,34 +36,30 @@ def lift(value: Any) -> Traced:
         if value.trace is not trace:
             raise TraceError(f"{value!r} is left over from another call; do not keep traced values")
         return value
-    tensor: Any = value if isinstance(value, Symbolic) else np.asarray(value)
-    if np.ma.isMaskedArray(value):
-        raise TraceError("a masked array cannot be traced; pass its .filled(value)")
-    if tensor.dtype == MASK:
-        return step("not_equal", tensor.shape, MASK, x=lift(tensor.astype("f2")), y=0)
+    tensor: Any = value if isinstance(value, Symbolic) else _array(value)
     if tensor.dtype not in NAMES:
-        tensor = tensor.astype(_carrier(tensor.dtype))
+        if tensor.dtype == MASK:
+            return step("not_equal", tensor.shape, MASK, x=lift(tensor.astype("f2")), y=0)
+        if not np.can_cast(tensor.dtype, "i8"):
+            raise unsupported_dtype("a constant", tensor.dtype.name)
+        tensor = tensor.astype("i8")
     return Traced(trace, trace.constant(tensor), tensor.shape, tensor.dtype)
 
 
 def operands(*values: Any) -> tuple[list[Any], DType]:
     """Traced values and numbers, and the dtype that they promote to."""
     given: list[Any] = [
-        each if type(each) in (*NUMBERS, complex) or hasattr(each, "dtype") else np.asarray(each)
+        each if isinstance(each, Symbolic) or type(each) in (*NUMBERS, complex) else _array(each)
         for each in values
     ]
-    dtype = promote(*(_native(each.dtype) if hasattr(each, "dtype") else each for each in given))
-
-    def operand(value: Any) -> Any:
-        if type(value) in NUMBERS:
-            return value
+    dtype = promote(*[getattr(each, "dtype", each) for each in given])
+    for place, each in enumerate(given):
         # The wire has no complex number and no small integer, so those go in the result's dtype.
-        is_foreign = type(value) is complex or (
-            value.dtype.kind in "iu" and value.dtype not in INTEGERS
-        )
-        return lift(np.asarray(value, dtype) if is_foreign else value)
-
-    return list(map(operand, given)), dtype
+        if type(each) is complex or (type(each) is np.ndarray and _is_small_integer(each.dtype)):
+            given[place] = lift(np.asarray(each, dtype))
+        elif type(each) not in NUMBERS:
+            given[place] = lift(each)
+    return given, dtype
 
 
 def elementwise(op: str, *values: Any, floating: bool = False, mask: bool = False) -> Traced:
@@ -90,13 +84,12 @@ def _trace() -> Trace:
     return trace
 
 
-def _native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+def _array(value: Any) -> Any:
+    if np.ma.isMaskedArray(value):
+        raise TraceError("a masked array cannot be traced; pass its .filled(value)")
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _carrier(dtype: DType) -> DType:
-    if _native(dtype) in NAMES:
-        return _native(dtype)
-    if dtype.kind in "iu" and dtype != np.uint64:
-        return np.dtype("i8")
-    raise unsupported_dtype("a constant", dtype.name)
+def _is_small_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype not in INTEGERS

@@ -12,16 +12,12 @@ from gradserve_core.errors import TraceError
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-class Name(str):
-    """An operand's, as opposed to an option that is text."""
-
-
 class Trace:
     def __init__(self) -> None:
         self._inputs: dict[str, Any] = {}
-        self._steps: dict[str, dict[str, Any]] = {}
+        self._steps: dict[str, tuple[dict[str, Any], list[str]]] = {}
         # By id. Each object is kept, so that its id stays its own.
-        self._constants: dict[int, tuple[Any, Name]] = {}
+        self._constants: dict[int, tuple[Any, str]] = {}
 
     @staticmethod
     def active() -> "Trace | None":
@@ -37,12 +33,12 @@ class Trace:
         finally:
             _current.reset(token)
 
-    def input(self, tensor: Any) -> Name:
-        name = Name(f"x{len(self._inputs)}")
+    def input(self, tensor: Any) -> str:
+        name = f"x{len(self._inputs)}"
         self._inputs[name] = tensor
         return name
 
-    def constant(self, tensor: Any) -> Name:
+    def constant(self, tensor: Any) -> str:
         """An input that is sent once however often it is used, as it was at each use."""
         may_change = isinstance(tensor, np.ndarray) and tensor.flags.writeable
         _, name = self._constants.get(id(tensor), (None, None))
@@ -51,18 +47,17 @@ class Trace:
             self._constants[id(tensor)] = (tensor, name)
         return name
 
-    def step(self, op: str, arguments: Mapping[str, Any]) -> Name:
-        name = Name(f"{op}{len(self._steps)}")
-        self._steps[name] = {"name": name, "op": op, **arguments}
+    def step(self, op: str, arguments: Mapping[str, Any], reads: list[str]) -> str:
+        name = f"{op}{len(self._steps)}"
+        self._steps[name] = ({"name": name, "op": op, **arguments}, reads)
         return name
 
-    def request(self, output: Name, wrt: Sequence[Name]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def request(self, output: str, wrt: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The inputs and the options, with only what the output needs."""
-        needed, steps = {output.removesuffix(".indices"), *wrt}, []
-        for name, step in reversed(self._steps.items()):
-            if name in needed:
+        needed, steps = {output, *wrt}, []
+        for name, (step, reads) in reversed(self._steps.items()):
+            if name in needed or f"{name}.indices" in needed:
                 steps.append(step)
-                operands = (each for each in step.values() if isinstance(each, Name))
-                needed.update(each.removesuffix(".indices") for each in operands)
+                needed.update(reads)
         inputs = {name: tensor for name, tensor in self._inputs.items() if name in needed}
         return inputs, {"steps": steps[::-1], "output": output, "wrt": wrt}

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gradserve.tracing.trace import Name, Trace
+from gradserve.tracing.trace import Trace
 from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import TraceError
 
@@ -117,7 +117,7 @@ class Symbolic(NDArrayOperatorsMixin):
 class Traced(Symbolic):
     """`relatives` are the live values that in NumPy would share its memory."""
 
-    def __init__(self, trace: Trace, name: Name, shape: Shape, dtype: DType) -> None:
+    def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
         self.trace, self.name, self.shape, self.dtype = trace, name, shape, dtype
         self.relatives: WeakValueDictionary[int, Traced] | None = None
 

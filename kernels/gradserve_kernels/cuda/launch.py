@@ -52,7 +52,12 @@ def source_text(source: Path) -> str:
 
 def int64_struct(*fields: int) -> NDArray[Any]:
     """A kernel argument for a struct made only of int64s."""
-    return np.array(fields, np.int64).view([("fields", np.int64, (len(fields),))])
+    return np.array(fields, np.int64).view(_struct_dtype(len(fields)))
+
+
+@cache
+def _struct_dtype(length: int) -> np.dtype[Any]:
+    return np.dtype([("fields", np.int64, (length,))])
 
 
 def round_up(number: int, multiple: int) -> int:

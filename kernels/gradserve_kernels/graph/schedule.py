@@ -1,6 +1,8 @@
 """Turns nodes into a list of kernel runs, in which each buffer lives only as long as it must."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradserve_core.dtypes import DType, Shape
@@ -33,11 +35,17 @@ class Run(NamedTuple):
     frees: tuple[str, ...]
 
 
-class Schedule(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Schedule:
     runs: tuple[Run, ...]
     outputs: Mapping[str, Outline]
     # The most that is allocated at once, beside the inputs and the outputs.
     peak_bytes: int
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    def __hash__(self) -> int:
+        # Unlike an id, it never passes to a later plan.
+        return self.serial
 
     def execute(
         self, backend: str, empty: Callable[[Shape, DType], Array], buffers: dict[str, Array]

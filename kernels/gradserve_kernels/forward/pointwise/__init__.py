@@ -13,6 +13,7 @@ from gradserve_core.dtypes import DType, Shape
 MOST_OPERANDS = 8
 MOST_INSTRUCTIONS = 32
 STACK_DEPTH = 2
+WARP_ELEMENTS = 512
 # In place of an operand's number.
 NOTHING, STACK = MOST_OPERANDS, MOST_OPERANDS + 1
 
@@ -69,5 +70,5 @@ def machine_for(dtype: DType) -> DType:
 
 
 def partial_sums(size: int) -> int:
-    """How many a summed program writes, whatever its machine."""
-    return -(-size // 512)
+    """How many a summed program writes: one for each warp, and few enough for one block to add."""
+    return min(-(-size // WARP_ELEMENTS), 16384)

@@ -37,7 +37,7 @@ def run(program: Program, out: Array, **inputs: Array) -> None:
 
     sums = parallel_map(work, boxes(shape, range(len(shape)), CHUNK_ELEMENTS)[0], math.prod(shape))
     if program.is_summed:
-        out[: len(sums)], out[len(sums) :] = sums, 0
+        out[0], out[1:] = np.sum(sums), 0
 
 
 def _evaluate(program: Program, operands: list[Array]) -> Array:

@@ -14,8 +14,8 @@ _plans: WeakKeyDictionary[Program, Any] = WeakKeyDictionary()
 
 
 def run(program: Program, out: Array, **inputs: Array) -> None:
-    launch, fields = _plans.get(program) or _plans.setdefault(program, plan(program))
+    launch, fields, warps = _plans.get(program) or _plans.setdefault(program, plan(program))
     addresses = [0] * MOST_OPERANDS
     for number, array in inputs.items():
         addresses[int(number)] = array.data.ptr
-    start(launch, fields, int64_struct(out.data.ptr, *addresses))
+    start(launch, fields, int64_struct(out.data.ptr, *addresses), warps)

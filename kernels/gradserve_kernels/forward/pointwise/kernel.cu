@@ -5,7 +5,7 @@
 #include "team.cuh"
 
 constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64, STACK_DEPTH = 2;
-constexpr int PACKET = 4, WARP_ELEMENTS = 512;
+constexpr int PACKET = 4;
 
 // plan.py breaks each instruction into one or two of these. From TAKE on they have an operand.
 enum Op {
@@ -257,14 +257,14 @@ template <class M> struct Machine {
 
 template <class M>
 __global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_program(
-    const __grid_constant__ Program program, const __grid_constant__ Buffers buffers) {
+    const __grid_constant__ Program program, const __grid_constant__ Buffers buffers,
+    int64 warps) {
   constexpr int SIZE = Machine<M>::SIZE;
   const int64 warp = thread_in_grid() / WARP;
-  if (warp * WARP_ELEMENTS >= program.size) return;
+  if (warp >= warps) return;
   decltype(widest(M{})) sum{};
 #pragma unroll 1
-  for (int done = 0; done < WARP_ELEMENTS; done += SIZE * WARP) {
-    const int64 start = warp * WARP_ELEMENTS + done;
+  for (int64 start = warp * SIZE * WARP; start < program.size; start += warps * SIZE * WARP) {
     const bool is_whole = start + SIZE * WARP <= program.size;
     const Machine<M> machine{program, start + threadIdx.x % WARP * PACKET, is_whole};
     M held[SIZE] = {};

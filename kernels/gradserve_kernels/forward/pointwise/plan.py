@@ -31,8 +31,8 @@ _TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK))}
 _OPERAND_FIELDS = 4 + MAX_RANK
 
 
-def plan(program: Program) -> tuple[Launch, NDArray[Any]]:
-    """For buffers that start on a vector boundary, and a program that has elements."""
+def plan(program: Program) -> tuple[Launch, NDArray[Any], int]:
+    """With its number of warps. For aligned buffers, and a program that has elements."""
     shape, target = program.target.shape, Operand(program.dtype, program.target)
     operands = [target, *program.operands]
     axes = _merged(shape, [each.window.strides if each.window else None for each in operands])
@@ -49,8 +49,11 @@ def plan(program: Program) -> tuple[Launch, NDArray[Any]]:
     most = (1 + pointwise.MOST_OPERANDS) * _OPERAND_FIELDS
     fields += _padded([field for each in described for field in each], most)
     fields += np.frombuffer(words.ljust(4 * MOST_WORDS, b"\0"), np.int64).tolist()
-    grid = (ceil_div(partial_sums(fields[0]) * WARP, FLAT_THREADS),)
-    return Launch(next(kernels_for(program.machine)), grid, (FLAT_THREADS,)), int64_struct(*fields)
+    size = fields[0]
+    warps = partial_sums(size) if program.is_summed else ceil_div(size, pointwise.WARP_ELEMENTS)
+    grid = (ceil_div(warps * WARP, FLAT_THREADS),)
+    launch = Launch(next(kernels_for(program.machine)), grid, (FLAT_THREADS,))
+    return launch, int64_struct(*fields), warps
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
