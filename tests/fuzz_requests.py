@@ -70,6 +70,8 @@ def random_graph(source):
             if key in schema["required"] or source.ConsumeProbability() < 0.3:
                 is_name = is_operand and source.ConsumeProbability() < 0.9
                 step[key] = source.PickValueInList(names) if is_name else value(source)
+        if step["op"] == "concatenate":
+            step["x"] = [source.PickValueInList(names) for _ in "ab"]
         request["steps"].append(step)
         names.append(step["name"])
     request["steps"].append({"name": "all", "op": "sum", "x": names[-1]})

@@ -147,7 +147,7 @@ def test_an_answer_from_something_else(status):
 
 @pytest.mark.parametrize(
     ("body", "says"),
-    [(pack({"x_grad": GRID})[:-1], "cut short"), (b"\x91\x01", "map"), (b"\x80", "x_grad")],
+    [(pack({"x_grad": GRID})[:-1], "cut short"), (b"\x91\x01", "list"), (b"\x80", "x_grad")],
 )
 def test_a_broken_reply_is_never_a_result(body, says):
     with (

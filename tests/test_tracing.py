@@ -24,10 +24,20 @@ def accumulating(x, y):
     return alias * same
 
 
+def through_views(x, y):
+    z, scalar = x * y, np.zeros_like(x[0, 0, ...])
+    column, same = z[:, 1], z.astype("f8", copy=False)
+    z[1:] += y[:-1]
+    column[::2] *= x[0, :2]
+    same[0] = z[2]
+    scalar[...] = column[1]
+    return z * column[:, None] + scalar
+
+
 def reusing_a_buffer(x, y):
     weights, total = np.ones(4), 0
     for _ in range(2):
-        total = total + x * weights
+        total = total + x * weights + y * np.broadcast_to(weights, (3, 4))
         weights *= 3
     return total * y
 
@@ -60,6 +70,7 @@ CASES = {
     "complex": lambda x, y: (
         np.abs(np.exp(x * 1j + 0.5) * y + np.sqrt(x + 2j)) + np.linalg.norm(x + 1j)
     ),
+    "through views": through_views,
     "in place": accumulating,
     "a buffer that changes": reusing_a_buffer,
     "own scans": lambda x, y: (
@@ -141,6 +152,15 @@ def test_value_and_grad_with_numbers_arrays_and_handles(client):
     assert client.grad(lambda x: np.sum(x * 0.5))(brain).dtype == brain.dtype
 
 
+def test_where_the_plain_formulas_fail(client):
+    assert client.value_and_grad(lambda x: np.logaddexp(np.logaddexp(x, x), 1))(-np.inf) == (1, 0)
+    assert not client.grad(lambda x: x.std(1).sum())(np.ones((2, 3))).any()
+    signs = np.resize(np.float16([1, -1]), 100_000)
+    assert client.value_and_grad(lambda x: x.var(ddof=1) + x.std())(signs)[0] == 2
+    mixed = client.grad(lambda s, narrow, wide: np.sum(s * narrow * wide))
+    assert mixed(1.0, np.ones(2, "f2"), np.full(2, 1e5)) == 2e5
+
+
 def test_with_asyncio(server):
     async def main():
         async with AsyncClient(server.url) as client, await client.put(HAZARD) as hazard:
@@ -156,9 +176,10 @@ def test_with_asyncio(server):
 
 def test_a_pullback_sees_the_arguments_as_they_were(client):
     x = np.array([1.0, 2.0])
-    _, pullback = client.vjp(np.square, x)
+    _, pullback = client.vjp(np.power, x, 2)
     x[:] = 0
-    assert pullback([1, 10])[0].tolist() == [2, 40]
+    by_x, by_exponent = pullback([1, 10])
+    assert (by_x.tolist(), by_exponent) == ([2, 40], None)
 
 
 def into_an_array(x):
@@ -167,9 +188,12 @@ def into_an_array(x):
 
 
 def into_a_view(x):
-    row = (2 * x)[0]
-    again = row[:]
-    again += 1
+    flat = (2 * x).ravel()
+    flat += 1
+
+
+def into_an_element(x):
+    np.zeros(3)[0] = x.sum()
 
 
 @pytest.mark.parametrize(
@@ -180,18 +204,20 @@ def into_a_view(x):
         (lambda x: np.add.reduce(x), "np.add.reduce"),
         (lambda x: x if x.sum() > 0 else -x, "branch.*np.where"),
         (lambda x: math.exp(x.sum()), "math module"),
-        (lambda x: np.array([x.sum()]), "np.array"),
+        (lambda x: np.array([x.sum()]), "np.stack"),
         (lambda x: np.sum(x, where=X > 0), "np.sum .*'where'"),
         (lambda x: np.add(x, x, dtype="f4"), "np.add .*'dtype'"),
         (lambda x: x.argmax(), r"\.argmax"),
         (lambda x: x.reshape(-1, order="F"), "C order"),
-        (lambda x: x[x > 0], "mask"),
+        (lambda x: x[x > 0], "mask.*np.where"),
         (lambda x: x[[0, 1]], "index array"),
         (lambda x: np.linalg.norm(x, 2), "ord=2"),
         (lambda x: (x.sum(), x), "one tensor"),
         (lambda x: x, "must be 0-d"),
         (into_an_array, "into a NumPy array"),
         (into_a_view, "view"),
+        (into_an_element, "np.stack"),
+        (lambda x: round(x.sum()), "round"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, says):
@@ -207,6 +233,7 @@ def test_misuse_is_named(client):
         (lambda: client.grad(client.grad(np.exp))(1.0), "second derivatives"),
         (lambda: client.grad(np.sum)(np.arange(3)), "argument 0 is int64"),
         (lambda: client.grad(np.sum, 1)(X), "argnums"),
+        (lambda: client.grad(lambda x, w: w[1:].__imul__(x))(1.0, client.put(X)), "resident"),
         (lambda: client.put(X) + 1, r"\.numpy\(\)"),
         (lambda: np.asarray(client.put(X)), r"\.numpy\(\)"),
     ]:

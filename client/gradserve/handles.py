@@ -47,4 +47,4 @@ class Handle(Symbolic):
             await pending
 
     def __repr__(self) -> str:
-        return f"Handle({NAMES[self.dtype]}{list(self.shape)})"
+        return f"Handle({NAMES[self.dtype]}{list(self.shape)}, ref={self.ref!r})"

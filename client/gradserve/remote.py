@@ -3,7 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -61,14 +61,22 @@ class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
     ) -> Any:
         """`function(*arguments)`, of any shape, and a function from its gradient to theirs.
 
-        That gives a tuple for all arguments, unless `argnums` picks. Each use of it is a request
-        that computes the forward again, so the server holds nothing in between.
+        That gives a tuple, with None for an argument that is not floating, unless `argnums` picks.
+        Each use of it is a request that computes the forward again, so the server holds nothing.
         """
-        chosen = range(len(arguments)) if argnums is None else argnums
-        graph = capture(function, arguments, {}, _listed(chosen), copy=True)
+        varying = [place for place, each in enumerate(arguments) if _has_gradient(each)]
+        graph = capture(
+            function, arguments, {}, _listed(varying if argnums is None else argnums), True
+        )
+
+        def pick(reply: Any) -> Any:
+            if argnums is not None:
+                return _gradients(graph, argnums, reply)
+            found = dict(zip(varying, graph.gradients(reply), strict=True))
+            return tuple(map(found.get, range(len(arguments))))
 
         def pullback(out_grad: Any) -> Any:
-            return self._run(graph, partial(_gradients, graph, chosen), keep, out_grad=out_grad)
+            return self._run(graph, pick, keep, out_grad=out_grad)
 
         return self._run(graph, lambda reply: (reply["out"], pullback), keep, True, wrt=[])
 
@@ -148,6 +156,11 @@ class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
 
         read = (lambda reply: pick(with_handles(reply))) if keep else pick
         return self._perform(Call("POST", path, Body(request), into, read, session))
+
+
+def _has_gradient(argument: object) -> bool:
+    dtype = getattr(argument, "dtype", None)
+    return isinstance(argument, float | complex | list) if dtype is None else dtype.kind in "fcV"
 
 
 def _listed(argnums: int | Sequence[int]) -> Sequence[int]:

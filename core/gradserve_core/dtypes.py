@@ -49,6 +49,11 @@ def _promote(*operands: DType | tuple[type]) -> DType:
     return result
 
 
+def widest(dtypes: Sequence[DType]) -> DType:
+    """The one that bare numbers lose least in. Any float is wider than an integer."""
+    return max(dtypes, key=lambda dtype: (dtype.kind != "i", dtype.itemsize), default=FLOATS[-1])
+
+
 def unsupported_dtype(
     field: str, name: str, supported: Sequence[DType] = DTYPES
 ) -> InvalidArgumentError:

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype
+from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype, widest
 from gradserve_core.errors import InvalidArgumentError, TooLargeError, quote
 from gradserve_core.operands import NON_FINITE, from_numbers
 from gradserve_kernels.job import Array
@@ -67,10 +67,7 @@ class FieldReader:
         return _decode(self.encoding, field, raw, kind, part)
 
     def tensors(self, given: Mapping[str, Raw]) -> dict[str, NDArray[Any]]:
-        """Bare numbers take the dtype of the first typed tensor but `indices` and `out`.
-
-        Beside both integers and floats, they take the floats'.
-        """
+        """Bare numbers take the widest dtype of the typed tensors but `indices` and `out`."""
         tensors, bare = {}, {}
         for name, raw in given.items():
             if (form := self.encoding.form(raw)) == "map":
@@ -81,7 +78,7 @@ class FieldReader:
                 what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
                 raise InvalidArgumentError(f"{name} is {what}; {TENSOR_LAYOUT}", name)
         lenders = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
-        shared = min(lenders, key=lambda dtype: dtype.kind == "i", default=np.dtype("f8"))
+        shared = widest(lenders)
         for name, raw in bare.items():
             dtype = {"indices": np.dtype("i8"), "out": np.dtype("f8")}.get(name, shared)
             tensors[name] = self._numbers(name, raw, dtype)

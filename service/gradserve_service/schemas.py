@@ -1,6 +1,6 @@
 """JSON Schemas of what the routes take and give."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -79,5 +79,7 @@ def _argument(parameter: Parameter) -> Schema:
         return {"anyOf": GIVEN_TENSOR["anyOf"] + absent}
     if parameter.annotation in (Node, Node | None):
         return {"anyOf": [{"type": "string"}, {"type": "number"}, *absent]}
+    if parameter.annotation == Sequence[Node]:
+        return {"type": "array", "items": {"type": "string"}}
     schema = msgspec.json.schema(parameter.annotation)
     return schema if parameter.required else schema | {"default": parameter.default}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradserve.tracing.steps import broadcast_shape, elementwise, lift, operands, rule_for, step
-from gradserve.tracing.values import RULES, Symbolic, Traced
+from gradserve.tracing.values import RULES, Traced
 from gradserve_core.dtypes import MASK, NAMES, unsupported_dtype
 from gradserve_core.errors import TraceError
 
@@ -41,8 +41,10 @@ def copy(x: Any) -> Traced:
 
 
 @rule_for(np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Traced:
-    x, dtype = lift(x), np.dtype(dtype)
+def astype(value: Any, dtype: Any, *, copy: bool = True) -> Traced:
+    x, dtype = lift(value), np.dtype(dtype)
+    if dtype == x.dtype and not copy:
+        return x
     if dtype == MASK:
         return elementwise("not_equal", x, 0, mask=True)
     if dtype not in NAMES:
@@ -56,7 +58,8 @@ def _logaddexp(x: Any, y: Any) -> Any:
     # One choice for both terms, or the gradient would be wrong where they are equal.
     is_first = x > y
     larger = np.where(is_first, x, y)
-    return larger + np.log1p(np.exp(np.where(is_first, y, x) - larger))
+    gap = np.where(np.abs(larger) == np.inf, 0, np.where(is_first, y, x) - larger)
+    return larger + np.log1p(np.exp(gap))
 
 
 def _logical(op: str, is_bitwise: bool, *values: Any) -> Traced:
@@ -101,21 +104,3 @@ def _dot(a: Any, b: Any) -> Traced:
     if np.ndim(b) > 2:
         raise TraceError("np.dot cannot be traced with a stack of matrices on its right; use @")
     return _matmul(a, b) if np.ndim(a) and np.ndim(b) else elementwise("multiply", a, b)
-
-
-@rule_for("overwrite")
-def _overwrite(out: Any, result: Traced, title: str) -> Traced:
-    """`out += ...` and the like: the object goes on under another name."""
-    if not isinstance(out, Traced):
-        kind = "a resident tensor" if isinstance(out, Symbolic) else "a NumPy array"
-        raise TraceError(f"{title} cannot write a traced value into {kind}; write a = a + b")
-    # In NumPy it would be a scalar, which others who hold it never see change.
-    if not out.shape:
-        return result
-    if out.relatives and len(out.relatives) > 1:
-        detail = f"{title} cannot be traced in place on a view, or on what has one"
-        raise TraceError(f"{detail}; write a = a + b, or use .copy() or functions.set_value")
-    if result.shape != out.shape or result.dtype.kind + out.dtype.kind in ("fi", "cf", "ci"):
-        raise ValueError(f"{title} cannot write {result!r} into {out!r}")
-    out.name = (result if result.dtype == out.dtype else astype(result, out.dtype)).name
-    return out

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradserve.tracing import arithmetic, reductions, shapes  # noqa: F401 - they add the rules
+from gradserve.tracing import assignment, reductions  # noqa: F401 - they add the rules
 from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Symbolic, Traced
-from gradserve_core.dtypes import COMPLEX, FLOATS, DType, Shape
+from gradserve_core.dtypes import COMPLEX, FLOATS, DType, Shape, widest
 from gradserve_core.errors import InvalidArgumentError, TraceError, quote
 from gradserve_core.operands import as_arrays
 
@@ -36,7 +36,8 @@ def capture(
     copy: bool = False,
 ) -> Graph:
     """With `copy`, the graph holds the arrays as they are now, whatever becomes of them later."""
-    trace, given = Trace(), [_frozen(each, copy) for each in arguments]
+    given = [_frozen(each, copy) for each in arguments]
+    trace = Trace(unchanging=[each for each in given if type(each) is np.ndarray])
     if any(type(n) is not int or not -len(given) <= n < len(given) for n in argnums):
         detail = f"argnums is {quote(argnums)}, but there are {len(given)} positional arguments"
         raise InvalidArgumentError(detail, "argnums")
@@ -45,7 +46,14 @@ def capture(
         for place, tensor in _differentiable(given, places).items():
             given[place] = Traced(trace, trace.input(tensor), tensor.shape, tensor.dtype)
         wrt = [given[place].name for place in places]
-        result = function(*given, **keywords)
+        try:
+            result = function(*given, **keywords)
+        except ValueError as error:
+            # NumPy hides why it could not store a stand-in behind "setting an array element".
+            if isinstance(error.__cause__, TraceError):
+                hint = "a NumPy array cannot hold traced values; use np.stack or np.zeros_like"
+                raise TraceError(hint) from error
+            raise
         if not isinstance(result, Symbolic | np.ndarray | np.generic | int | float):
             raise TraceError(f"a traced function must return one tensor, not {quote(result)}")
         out = lift(result)
@@ -71,11 +79,9 @@ def _frozen(argument: Any, copy: bool) -> Any:
 
 
 def _differentiable(arguments: list[Any], places: list[int]) -> dict[int, Any]:
-    """Numbers and lists take the dtype of the first floating array among all the arguments."""
+    """Numbers and lists take the dtype of the widest floating array among all the arguments."""
     dtypes = (getattr(each, "dtype", None) for each in arguments)
-    lender = next(
-        (d for d in dtypes if isinstance(d, np.dtype) and d in FLOATS + COMPLEX), FLOATS[-1]
-    )
+    lender = widest([d for d in dtypes if isinstance(d, np.dtype) and d in FLOATS + COMPLEX])
     real, found = np.zeros((), lender).real, {}
     for place in places:
         name, value = f"argument {place}", arguments[place]

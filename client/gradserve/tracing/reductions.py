@@ -62,13 +62,21 @@ RULES[np.min] = RULES[np.amin] = _extreme("amin")
 def _var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
     squares = np.abs(a - np.mean(a, axis, keepdims=True)) ** 2
     mean = np.mean(squares, axis, keepdims=keepdims)
-    count = squares.size // max(1, mean.size)
-    return mean * count / max(0, count - ddof) if ddof else mean
+    count = _count(a, axis)
+    return mean * (count / (count - ddof) if count > ddof else math.inf) if ddof else mean
 
 
 @rule_for(np.std)
 def _std(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(_var(a, axis, ddof=ddof, keepdims=keepdims))
+    # As a norm, whose gradient in a constant lane is 0 where a square root's would be NaN.
+    scale = (count - ddof) ** -0.5 if (count := _count(a, axis)) > ddof else math.inf
+    deviations = (a - np.mean(a, axis, keepdims=True)) * scale
+    return _vector_norm(deviations, axis=axis, keepdims=keepdims)
+
+
+def _count(a: Any, axis: Any) -> int:
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    return int(math.prod(a.shape[n] for n in axes))
 
 
 @rule_for(np.linalg.vector_norm)

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradserve.tracing.arithmetic import astype
-from gradserve.tracing.steps import NUMBERS, lift, operands, rule_for, stand_in, step
+from gradserve.tracing.steps import NUMBERS, lift, list_step, operands, rule_for, stand_in, step
 from gradserve.tracing.values import RULES, Traced
-from gradserve_core.dtypes import DType, Shape
-from gradserve_core.errors import TraceError
+from gradserve_core.dtypes import Shape
+from gradserve_core.errors import InvalidArgumentError, TraceError
 from gradserve_core.indexing import index_lists
 
 RULES[np.shape] = lambda a: a.shape
@@ -53,19 +53,23 @@ for _function in (np.transpose, np.swapaxes, np.moveaxis):  # type: ignore[assig
 
 
 def _lists(index: object, shape: Shape) -> dict[str, list[int]]:
+    try:
+        lists = index_lists(index, shape)
+    except InvalidArgumentError as error:
+        if "index array" not in error.detail:
+            raise IndexError(error.detail) from None
+        raise TraceError(f"{error.detail}; for a mask, use np.where") from None
     return {
-        name: items
-        for name, items in index_lists(index, shape).items()
-        if items or name in ("axes", "starts", "ends")
+        key: items for key, items in lists.items() if items or key in ("axes", "starts", "ends")
     }
 
 
 @rule_for("getitem")
-def _getitem(x: Any, index: Any) -> Traced:
+def get_item(x: Any, index: Any) -> Traced:
     x = lift(x)
     lists, shape = _lists(index, x.shape), stand_in(x)[index].shape
     result = step("slice", shape, x.dtype, x=x, **lists)
-    return result.viewing(x) if shape else result
+    return result.viewing(x, index) if shape else result
 
 
 @rule_for("setitem")
@@ -82,7 +86,7 @@ def _along(axis: int, part: slice | int) -> tuple[Any, ...]:
 @rule_for(np.flip)
 def _flip(m: Any, axis: Any = None) -> Traced:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return _getitem(m, tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim)))
+    return get_item(m, tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim)))
 
 
 @rule_for(np.diff)
@@ -93,45 +97,31 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-def _zeros(shape: Shape, dtype: DType) -> Traced:
-    """As a sum of short vectors, so that next to nothing crosses the wire."""
-    zeros = astype(np.float32(0), dtype)
-    for axis, size in enumerate(shape):
-        digits = [n for n in range(1, int(size**0.5) + 1) if size % n == 0][-1:] or [1]
-        line = lift(np.zeros((digits[0], 1), dtype)) + np.zeros(size // digits[0], dtype)
-        zeros = zeros + line.reshape(size, *[1] * (len(shape) - 1 - axis))
-    return zeros
-
-
-@rule_for(np.zeros_like)
-def _zeros_like(a: Any, dtype: Any = None) -> Traced:
-    return _zeros(a.shape, np.dtype(dtype or a.dtype))
-
-
-@rule_for(np.ones_like)
-def _ones_like(a: Any, dtype: Any = None) -> Any:
-    return _zeros_like(a, dtype) + True
-
-
 @rule_for(np.broadcast_to)
 def _broadcast_to(array: Any, shape: Any) -> Traced:
-    return set_value(_zeros(np.broadcast_to(stand_in(array), shape).shape, array.dtype), ..., array)
+    x, shape = lift(array), np.broadcast_to(stand_in(array), shape).shape
+    return step("broadcast_to", shape, x.dtype, x=x, shape=shape)
+
+
+@rule_for(np.full_like)
+def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
+    return _broadcast_to(astype(fill_value, dtype or a.dtype), a.shape)
+
+
+RULES[np.zeros_like] = lambda a, dtype=None: _full_like(a, 0, dtype)
+RULES[np.ones_like] = lambda a, dtype=None: _full_like(a, 1, dtype)
 
 
 @rule_for(np.concatenate)
-def _concatenate(arrays: Any, axis: int = 0) -> Traced:
-    found, dtype = operands(*arrays)
+def _concatenate(arrays: Any, axis: int | None = 0) -> Traced:
+    found, dtype = operands(*(arrays if axis is not None else map(np.ravel, arrays)))
     parts = [lift(each) for each in found]
-    axis = normalize_axis_index(axis, parts[0].ndim)
+    axis = normalize_axis_index(axis or 0, parts[0].ndim)
     if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
         raise ValueError(f"shapes {[part.shape for part in parts]} differ beside axis {axis}")
-    shape, start = list(parts[0].shape), 0
+    shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    result = _zeros(tuple(shape), dtype)
-    for part in parts:
-        end = start + part.shape[axis]
-        result, start = set_value(result, _along(axis, slice(start, end)), part), end
-    return result
+    return list_step("concatenate", tuple(shape), dtype, parts, axis=axis)
 
 
 @rule_for(np.stack)

@@ -25,8 +25,16 @@ def rule_for(*keys: object) -> Callable[[Rule], Rule]:
 
 def step(op: str, shape: Shape, dtype: DType, /, **arguments: Any) -> Traced:
     trace = _trace()
-    named = {key: each.name for key, each in arguments.items() if isinstance(each, Traced)}
-    return Traced(trace, trace.step(op, arguments | named, [*named.values()]), shape, dtype)
+    reads = [each.name for each in arguments.values() if isinstance(each, Traced)]
+    named = {
+        key: each.name if isinstance(each, Traced) else each for key, each in arguments.items()
+    }
+    return Traced(trace, trace.step(op, named, reads), shape, dtype)
+
+
+def list_step(op: str, shape: Shape, dtype: DType, x: list[Traced], **options: Any) -> Traced:
+    names = [each.name for each in x]
+    return Traced(_trace(), _trace().step(op, {"x": names, **options}, names), shape, dtype)
 
 
 def lift(value: Any) -> Traced:
@@ -43,7 +51,9 @@ def lift(value: Any) -> Traced:
         if not np.can_cast(tensor.dtype, "i8"):
             raise unsupported_dtype("a constant", tensor.dtype.name)
         tensor = tensor.astype("i8")
-    return Traced(trace, trace.constant(tensor), tensor.shape, tensor.dtype)
+    constant = Traced(trace, trace.constant(tensor), tensor.shape, tensor.dtype)
+    constant.is_constant = True
+    return constant
 
 
 def operands(*values: Any) -> tuple[list[Any], DType]:

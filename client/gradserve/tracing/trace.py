@@ -13,7 +13,8 @@ _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, unchanging: Sequence[object]) -> None:
+        self._unchanging = {id(each): each for each in unchanging}
         self._inputs: dict[str, Any] = {}
         self._steps: dict[str, tuple[dict[str, Any], list[str]]] = {}
         # By id. Each object is kept, so that its id stays its own.
@@ -40,7 +41,7 @@ class Trace:
 
     def constant(self, tensor: Any) -> str:
         """An input that is sent once however often it is used, as it was at each use."""
-        may_change = isinstance(tensor, np.ndarray) and tensor.flags.writeable
+        may_change = isinstance(tensor, np.ndarray) and id(tensor) not in self._unchanging
         _, name = self._constants.get(id(tensor), (None, None))
         if name is None or (may_change and not np.array_equal(tensor, self._inputs[name])):
             name = self.input(tensor.copy() if may_change else tensor)

@@ -43,7 +43,10 @@ class Symbolic(NDArrayOperatorsMixin):
         title = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
         (out,) = options.pop("out", [None])[:1]
         result = _apply(ufunc if method == "__call__" else None, title, inputs, options)
-        return result if out is None else RULES["overwrite"](out, result, title)
+        # In NumPy a 0-d `total += ...` would be on a scalar, which others who hold it never see.
+        if out is None or (out is inputs[0] and not np.shape(out)):
+            return result
+        return RULES["overwrite"](out, result, title)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         title = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
@@ -106,25 +109,32 @@ class Symbolic(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         self._refuse("a branch (if, while, and, or, max, min; use np.where instead)")
 
-    __array__ = partialmethod(_refuse, "making an array (np.array, np.asarray, array[...] = )")
+    __array__ = partialmethod(_refuse, "making an array (np.array, np.asarray; np.stack works)")
     __float__ = partialmethod(_refuse, "float() or the math module")
     __complex__ = partialmethod(_refuse, "complex()")
     __index__ = partialmethod(_refuse, "int() or an index")
+    __round__ = partialmethod(_refuse, "round()")
     item = partialmethod(_refuse, ".item()")
     tolist = partialmethod(_refuse, ".tolist()")
 
 
 class Traced(Symbolic):
-    """`relatives` are the live values that in NumPy would share its memory."""
-
     def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
         self.trace, self.name, self.shape, self.dtype = trace, name, shape, dtype
-        self.relatives: WeakValueDictionary[int, Traced] | None = None
+        # What NumPy would have it share memory with, and the index into that if it is a slice.
+        self.parent: Traced | None = None
+        self.index: Any = None
+        self.views: WeakValueDictionary[int, Traced] | None = None
+        self.is_constant = False
 
-    def viewing(self, base: "Traced") -> "Traced":
-        self.relatives = base.relatives = base.relatives or WeakValueDictionary({id(base): base})
-        self.relatives[id(self)] = self
+    def viewing(self, parent: "Traced", *index: object) -> "Traced":
+        self.parent, self.index = parent, index
+        parent.views = parent.views or WeakValueDictionary()
+        parent.views[id(self)] = self
         return self
+
+    def __format__(self, form: str) -> str:
+        return repr(self)
 
     def __repr__(self) -> str:
         return f"a traced {self.dtype}{list(self.shape)}"

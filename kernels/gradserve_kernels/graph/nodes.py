@@ -88,9 +88,9 @@ class PartialSums(Node):
 
 @dataclass(eq=False, repr=False)
 class Assigned(Node):
-    """Its first operand, with the second written to `window`."""
+    """A buffer that each operand is written to in turn, in its window."""
 
-    window: Window
+    windows: Sequence[Window]
 
 
 @dataclass(eq=False, repr=False)

@@ -114,7 +114,7 @@ def _jobs(node: Node, fusion: Fusion) -> Iterator[Job]:
         summed = whole(node.operands[0].shape)
         yield job(of(node.operands[0], summed), summed, is_summed=True)
     elif isinstance(node, Assigned):
-        for operand, target in zip(node.operands, (whole(node.shape), node.window), strict=True):
+        for operand, target in zip(node.operands, node.windows, strict=True):
             if 0 not in target.shape:
                 yield job(of(operand, target), target)
     elif isinstance(node, Call):

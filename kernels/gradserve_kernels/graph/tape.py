@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from gradserve_kernels.graph.steps.rules import Pullback
 from gradserve_kernels.job import Outline
 
 LONGEST_NAME = 200
+MOST_JOINED = 1024
 # No memory holds more, and a fused step that needs none would run for hours.
 MOST_ELEMENTS = 2**40
 _PARAMETERS = {op: inspect.signature(step).parameters for op, step in STEPS.items()}
@@ -82,6 +83,11 @@ class Tape:
                     raise InvalidArgumentError(f"{key} is required", key)
             elif parameter.annotation in (Node, Node | None):
                 arguments[key], sources[key] = self._operand(key, value), value
+            elif parameter.annotation == Sequence[Node]:
+                if not (isinstance(value, list) and 0 < len(value) <= MOST_JOINED):
+                    raise wrong(key, f"a list of 1 to {MOST_JOINED:,} names", value)
+                arguments[key] = [self._operand(key, each) for each in value]
+                sources |= {f"{key}[{number}]": each for number, each in enumerate(value)}
         result = STEPS[op](**arguments)
         if len(result.value.shape) > MAX_RANK:
             raise InvalidArgumentError(f"its result would have more than {MAX_RANK} axes")

@@ -1,15 +1,23 @@
 """Steps that move elements about. Views cost nothing until a kernel needs them in order."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.checks import check_axes, check_integers, check_shape_option, wrong
+from gradserve_kernels.checks import (
+    check_axes,
+    check_axis,
+    check_integers,
+    check_shape_option,
+    wrong,
+)
 from gradserve_kernels.forward.pointwise import Window
 from gradserve_kernels.graph import nodes
 from gradserve_kernels.graph.nodes import Assigned, Node, call, full, view, whole, window_of
-from gradserve_kernels.graph.steps.rules import Result, in_dtype
+from gradserve_kernels.graph.steps.rules import Result, check_broadcast, in_dtype, promoted
 from gradserve_kernels.ops import set_value as set_value_op
 
 
@@ -30,6 +38,33 @@ def transpose(x: Node, axes: Sequence[int] | None = None) -> Result:
         raise wrong("axes", f"a list of all {rank} axes", axes)
     back = [order.index(axis) for axis in range(rank)]
     return Result(nodes.transpose(x, order), {"x": lambda g: nodes.transpose(g, back)})
+
+
+def broadcast_to(x: Node, shape: Sequence[int]) -> Result:
+    if check_broadcast(x.shape, wanted := check_shape_option("shape", shape)) != wanted:
+        raise wrong("shape", f"one that x's {list(x.shape)} broadcasts to", shape)
+    return Result(nodes.broadcast(x, wanted), {"x": lambda g: g})
+
+
+def concatenate(x: Sequence[Node], axis: int = 0) -> Result:
+    parts, axis = promoted(*x), check_axis("axis", axis, len(x[0].shape))
+    around = {(part.shape[:axis], part.shape[axis + 1 :], len(part.shape)) for part in parts}
+    if len(around) > 1 or not parts[0].shape:
+        raise InvalidArgumentError(f"x's shapes must have axis {axis}, and differ only there", "x")
+    ((before, after, _),) = around
+    ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
+    shape = (*before, ends[-1], *after)
+
+    def part_of(window: Window, number: int) -> Window:
+        along = range(ends[number], ends[number + 1])
+        return nodes.sliced(window, [*map(range, before), along, *map(range, after)])
+
+    def pull(number: int, g: Node) -> Node:
+        return view(g, part_of(window_of(g), number))
+
+    windows = [part_of(whole(shape), number) for number in range(len(parts))]
+    pullbacks = {f"x[{number}]": partial(pull, number) for number in range(len(parts))}
+    return Result(Assigned(shape, parts[0].dtype, parts, windows), pullbacks)
 
 
 def _indexer(shape: Shape, *lists: object) -> Callable[[Window], Window]:
@@ -64,7 +99,10 @@ def slice(
     index = _indexer(x.shape, axes, starts, ends, steps, decrease_axes, none_axes)
 
     def pull(g: Node) -> Node:
-        return Assigned(x.shape, x.dtype, [full((), x.dtype, 0), g], index(whole(x.shape)))
+        everything = whole(x.shape)
+        return Assigned(
+            x.shape, x.dtype, [full((), x.dtype, 0), g], [everything, index(everything)]
+        )
 
     return Result(view(x, index(window_of(x))), {"x": pull})
 
@@ -94,9 +132,10 @@ def set_value(
         "x": lambda g: call(set_value_op.set_value(g, *lists, None, ["x"])),
         "value": lambda g: call(set_value_op.set_value(g, *lists, value.shape, ["value"])),
     }
-    return Result(Assigned(x.shape, x.dtype, [x, written], window), pullbacks)
+    return Result(Assigned(x.shape, x.dtype, [x, written], [whole(x.shape), window]), pullbacks)
 
 
 STEPS: dict[str, Callable[..., Result]] = {
-    step.__name__: step for step in (reshape, transpose, slice, set_value)
+    step.__name__: step
+    for step in (reshape, transpose, broadcast_to, concatenate, slice, set_value)
 }
