@@ -26,3 +26,7 @@ def test_volume_rendering(server):
     assert "finite: True" in text
     assert "the largest is 0.0\n" in text
     assert re.search(r"opaque sample (\S+), by differences \1\n", text)
+
+
+def test_without_the_client(server):
+    assert output_of("no_sdk.py", server.url).stdout == "1.0 171.0 0.0 0.0\n"

@@ -57,3 +57,12 @@ def test_a_bare_install_names_the_extra_that_it_lacks(unpacked, code):
     done = subprocess.run([sys.executable, "-c", hide + code], cwd=unpacked, capture_output=True)
     assert done.returncode == 1
     assert b"server extra" in done.stderr.splitlines()[-1]
+
+
+def test_a_bare_install_has_the_commands_and_imports_no_framework(unpacked, server):
+    code = f"""import sys
+sys.modules.update(dict.fromkeys({SERVER_SIDE}))
+from gradserve_service.cli import main
+main(["info", "--url", {server.url!r}], standalone_mode=False)
+assert not {{"jax", "paddle", "torch", "gradserve_kernels"}} & set(sys.modules)"""
+    assert b'"cumprod"' in subprocess.check_output([sys.executable, "-c", code], cwd=unpacked)

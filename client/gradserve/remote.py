@@ -33,7 +33,7 @@ class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
 
     def put(self, tensor: Any) -> Kept:
         """Keeps a tensor on the server, until it is freed or goes unused for too long."""
-        (array,) = self._arrays({"tensor": tensor}).values()
+        (array,) = _arrays({"tensor": tensor}).values()
         return cast(Kept, self._post("tensors", array, [array], keep=True))
 
     def value_and_grad(
@@ -111,15 +111,14 @@ class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
         **changes: Any,
     ) -> Any:
         request = {"inputs": graph.inputs, **graph.options, "return_out": return_out, **changes}
-        tensors = [*graph.inputs.values()]
         if "out_grad" in changes:
-            beside = {"out": np.zeros((), graph.dtype), "out_grad": changes["out_grad"]}
-            request["out_grad"] = self._arrays(beside)["out_grad"]
-            tensors.append(request["out_grad"])
-        return self._post("grad", request | {"keep": keep}, tensors, keep, pick)
+            request |= _arrays({"out": np.zeros((), graph.dtype), "out_grad": changes["out_grad"]})
+            del request["out"]
+        return self._run_graph(request | {"keep": keep}, pick)
 
-    def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
-        return as_arrays(operands, keeping_symbolic)
+    def _run_graph(self, request: Mapping[str, Any], pick: Callable[[Any], Any] = dict) -> Any:
+        tensors = [*request["inputs"].values(), request.get("out_grad")]
+        return self._post("grad", request, tensors, request.get("keep", False), pick)
 
     def _compute(self, task: Task) -> Any:
         for array in task.into.values():
@@ -132,9 +131,11 @@ class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
         request = {
             k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in task.options.items()
         }
-        request |= {"keep": task.keep, **task.tensors} if task.keep else task.tensors
-        tensors = task.tensors.values()
-        return self._post(f"grad/{task.op}", request, tensors, task.keep, task.pick, task.into)
+        tensors = _arrays(task.tensors)
+        request |= {"keep": task.keep, **tensors} if task.keep else tensors
+        return self._post(
+            f"grad/{task.op}", request, tensors.values(), task.keep, task.pick, task.into
+        )
 
     def _post(
         self,
@@ -156,6 +157,10 @@ class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
 
         read = (lambda reply: pick(with_handles(reply))) if keep else pick
         return self._perform(Call("POST", path, Body(request), into, read, session))
+
+
+def _arrays(operands: Mapping[str, object]) -> dict[str, Any]:
+    return as_arrays(operands, keeping_symbolic)
 
 
 def _has_gradient(argument: object) -> bool:

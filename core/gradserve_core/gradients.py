@@ -42,14 +42,15 @@ class Gradients(ABC, Generic[Gradient, Pair]):
     @abstractmethod
     def _compute(self, task: Task) -> Any: ...
 
-    def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
-        return as_arrays(operands)
+    @abstractmethod
+    def _run_graph(self, request: Mapping[str, Any]) -> Any:
+        """For the frameworks' adapters. It takes and gives what `POST /grad` does."""
 
     def _x_grad(
         self, op: str, into: Any, keep: bool, options: Mapping[str, object], **tensors: object
     ) -> Gradient:
         given = {} if into is None else {"x_grad": into}
-        task = Task(op, self._arrays(tensors), options, given, itemgetter("x_grad"), keep)
+        task = Task(op, tensors, options, given, itemgetter("x_grad"), keep)
         return cast(Gradient, self._compute(task))
 
     def cumprod_grad(
@@ -239,9 +240,10 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         `index` holds integers, slices, None and `...`, as in `np.s_[::2, None, 3]`. A gradient is
         None if `wrt` leaves it out, or for a constant value, which has no `value_shape`.
         """
-        tensors = self._arrays({"out_grad": out_grad})
+        tensors = {"out_grad": out_grad}
+        shaped: Any = out_grad if hasattr(out_grad, "shape") else as_arrays(tensors)["out_grad"]
         options = {
-            **index_lists(index, tensors["out_grad"].shape),
+            **index_lists(index, tuple(shaped.shape)),
             "value_shape": value_shape,
             "wrt": wrt,
         }

@@ -1,22 +1,21 @@
-"""gradserve's gradients without a server: NumPy in, NumPy out; CuPy in, CuPy out."""
+"""gradserve's gradients without a server: NumPy in, NumPy out; CUDA tensors in, the same out."""
 
 from gradserve_core.errors import GradserveError, InvalidArgumentError
-from gradserve_kernels.in_process import InProcess as _InProcess
+from gradserve_kernels.in_process import ENGINE as _HERE
 
-_here = _InProcess()
-amax_grad = _here.amax_grad
-amin_grad = _here.amin_grad
-cumprod_grad = _here.cumprod_grad
-frobenius_norm_grad = _here.frobenius_norm_grad
-logsumexp_grad = _here.logsumexp_grad
-max_grad = _here.max_grad
-mean_grad = _here.mean_grad
-min_grad = _here.min_grad
-p_norm_grad = _here.p_norm_grad
-prod_grad = _here.prod_grad
-set_value_grad = _here.set_value_grad
-sum_grad = _here.sum_grad
-topk_grad = _here.topk_grad
+amax_grad = _HERE.amax_grad
+amin_grad = _HERE.amin_grad
+cumprod_grad = _HERE.cumprod_grad
+frobenius_norm_grad = _HERE.frobenius_norm_grad
+logsumexp_grad = _HERE.logsumexp_grad
+max_grad = _HERE.max_grad
+mean_grad = _HERE.mean_grad
+min_grad = _HERE.min_grad
+p_norm_grad = _HERE.p_norm_grad
+prod_grad = _HERE.prod_grad
+set_value_grad = _HERE.set_value_grad
+sum_grad = _HERE.sum_grad
+topk_grad = _HERE.topk_grad
 
 __all__ = [
     "GradserveError",

@@ -12,7 +12,9 @@ from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.gradients import Gradients, Task
 from gradserve_core.operands import as_arrays, check_destination, check_writable
 from gradserve_core.options import pack_options
+from gradserve_kernels import foreign
 from gradserve_kernels.devices import device_of, is_cupy
+from gradserve_kernels.graph import arranged, graph
 from gradserve_kernels.job import Array, Job, Outline
 from gradserve_kernels.ops import OPS
 
@@ -20,19 +22,30 @@ _CHECKS = {op.name: op.check for op in OPS}
 
 
 class InProcess(Gradients[Array, tuple[Array, Array]]):
-    def _arrays(self, operands: Mapping[str, object]) -> Mapping[str, Any]:
-        return as_arrays(operands, _as_array)
-
     def _compute(self, task: Task) -> Any:
         if task.keep:
             raise InvalidArgumentError("keep needs a server to keep the gradient on", "keep")
-        tensors = task.tensors
-        outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
-        job = _checked(task.op, pack_options(task.options), *outlines)
-        job = job._replace(inputs={name: tensors[name] for name in job.inputs})
-        if task.into:
-            _check_destinations(job, task.into)
-        return task.pick(device_of({**tensors, **task.into}).run(job, task.into))
+        with foreign.Visit([*task.tensors.values(), *task.into.values()]) as visit:
+            tensors = as_arrays(task.tensors, visit.as_array)
+            outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
+            job = _checked(task.op, pack_options(task.options), *outlines)
+            job = job._replace(inputs={name: tensors[name] for name in job.inputs})
+            if into := {name: visit.as_destination(each) for name, each in task.into.items()}:
+                _check_destinations(job, into)
+            outputs = device_of(tensors | into).run(job, into)
+            return task.pick(visit.give_back(outputs, task.into))
+
+    def _run_graph(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        given = {f"inputs.{name}": tensor for name, tensor in request["inputs"].items()}
+        given |= {name: request[name] for name in request.keys() & {"out_grad"}}
+        with foreign.Visit(given.values()) as visit:
+            tensors = as_arrays(given, visit.as_array)
+            inputs = {name: tensors[f"inputs.{name}"] for name in request["inputs"]}
+            job = graph(**{**request, "inputs": inputs, "out_grad": tensors.get("out_grad")})
+            return arranged(visit.give_back(device_of(tensors).run(job, {}), {}))
+
+
+ENGINE = InProcess()
 
 
 def _check_destinations(job: Job, into: Mapping[str, Any]) -> None:
@@ -54,7 +67,3 @@ def _checked(op: str, options: bytes, *outlines: tuple[str, Shape, DType]) -> Jo
     tensors = {name: Outline(shape, dtype) for name, shape, dtype in outlines}
     job: Job = _CHECKS[op](**tensors, **msgspec.msgpack.decode(options))
     return job
-
-
-def _as_array(value: object) -> Array:
-    return value if is_cupy(value) else np.asarray(value)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from gradserve.commands.calls import COMMANDS
 from gradserve_service.flags import filled, flags_for
 from gradserve_service.settings import Listening, Settings
 
@@ -22,7 +23,7 @@ class _NeedsServerExtra(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.group()
+@click.group(commands=COMMANDS)
 @click.version_option(package_name="gradserve")
 def main() -> None:
     """Exact gradients from GPU kernels, over HTTP."""

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from gradserve_core.errors import TooLargeError
 from gradserve_kernels.checks import check_flag
-from gradserve_kernels.graph import graph
+from gradserve_kernels.graph import arranged, graph
 from gradserve_kernels.job import Array, Job, Op, Outline, total_bytes
 from gradserve_service.decoding import RequestDecoder, located
 from gradserve_service.encodings import Encoding
@@ -69,7 +69,7 @@ class Orders:
         if "out_grad" in tensors:
             options |= reader.tensors({"out_grad": tensors["out_grad"]})
         keep = check_flag("keep", options.pop("keep", False))
-        return self._of_job(graph(inputs, **options), keep, reader, arrange=_with_grads)
+        return self._of_job(graph(inputs, **options), keep, reader, arrange=arranged)
 
     def put(self, body: memoryview, encoding: Encoding, key: int) -> Order:
         reader = self._reader(body, encoding, key)
@@ -98,8 +98,3 @@ class Orders:
 
         outputs = {"tensor": Outline(source.shape, source.dtype)}
         return Order(run, outputs, keep, 0, arrange=lambda outputs: outputs["tensor"])
-
-
-def _with_grads(outputs: dict[str, Any]) -> object:
-    out = {"out": outputs.pop("out")} if "out" in outputs else {}
-    return out | {"grads": {name.removeprefix("grads."): each for name, each in outputs.items()}}

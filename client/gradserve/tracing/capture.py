@@ -23,6 +23,8 @@ class Graph(NamedTuple):
     options: dict[str, Any]
     shape: Shape
     dtype: DType
+    # Of every input and step, by name.
+    shapes: Mapping[str, Shape]
 
     def gradients(self, reply: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(reply["grads"][name] for name in self.options["wrt"])
@@ -57,7 +59,7 @@ def capture(
         if not isinstance(result, Symbolic | np.ndarray | np.generic | int | float):
             raise TraceError(f"a traced function must return one tensor, not {quote(result)}")
         out = lift(result)
-    return Graph(*trace.request(out.name, wrt), out.shape, out.dtype)
+    return Graph(*trace.request(out.name, wrt), out.shape, out.dtype, trace.shapes)
 
 
 def keeping_symbolic(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradserve_core.dtypes import Shape
 from gradserve_core.errors import TraceError
 
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
@@ -15,6 +16,7 @@ _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 class Trace:
     def __init__(self, unchanging: Sequence[object]) -> None:
         self._unchanging = {id(each): each for each in unchanging}
+        self.shapes: dict[str, Shape] = {}
         self._inputs: dict[str, Any] = {}
         self._steps: dict[str, tuple[dict[str, Any], list[str]]] = {}
         # By id. Each object is kept, so that its id stays its own.

@@ -121,6 +121,7 @@ class Symbolic(NDArrayOperatorsMixin):
 class Traced(Symbolic):
     def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
         self.trace, self.name, self.shape, self.dtype = trace, name, shape, dtype
+        trace.shapes[name] = shape
         # What NumPy would have it share memory with, and the index into that if it is a slice.
         self.parent: Traced | None = None
         self.index: Any = None

@@ -43,6 +43,12 @@ def graph(
     return Job(__name__, plan, needed, plan.outputs, plan.peak_bytes)
 
 
+def arranged(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A graph's outputs, or what stands for them, in the form of its reply."""
+    grads = {name.removeprefix("grads."): each for name, each in outputs.items() if name != "out"}
+    return {name: outputs[name] for name in outputs.keys() & {"out"}} | {"grads": grads}
+
+
 @cached(LRUCache(MOST_CACHED, getsizeof=lambda entry: entry[-1]), lock=Lock())
 def _plan(
     options: bytes,

@@ -1,0 +1,65 @@
+"""One differentiable call as plain values, which is all that a compiled program can carry."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradserve_core.errors import InvalidArgumentError
+
+SECOND_DERIVATIVE = (
+    "gradserve computes first derivatives only; for a second one, use the framework's own op"
+)
+# The kinds of an index's entries, and what stands for a slice's None.
+_NEW_AXIS, _ELLIPSIS, _INTEGER, _SLICE = range(4)
+_ABSENT = -(2**62)
+
+
+class Operation(NamedTuple):
+    """Its inputs have at least one axis, unless it is a graph. `axes` count from the front.
+
+    `engine` and `graph` are keys in `registry`.
+    """
+
+    op: str
+    engine: int
+    axes: Sequence[int] = ()
+    keepdim: bool = False
+    exclusive: bool = False
+    reverse: bool = False
+    ties: str = "split"
+    porder: float = 2.0
+    epsilon: float = 0.0
+    k: int = 0
+    largest: bool = True
+    packed_index: Sequence[int] = ()
+    graph: int = 0
+
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether its backward needs more of them than their shapes."""
+        return self.op not in ("sum", "mean", "topk", "set_value")
+
+    @property
+    def unpacked_index(self) -> tuple[Any, ...]:
+        entries = []
+        for at in range(0, len(self.packed_index), 4):
+            kind, *numbers = self.packed_index[at : at + 4]
+            bounds = [None if number == _ABSENT else number for number in numbers]
+            entries.append([None, ..., numbers[0], slice(*bounds)][kind])
+        return tuple(entries)
+
+
+def pack_index(index: Any) -> list[int]:
+    packed: list[int] = []
+    for entry in index if isinstance(index, tuple) else (index,):
+        if entry is None or entry is ...:
+            packed += [_NEW_AXIS if entry is None else _ELLIPSIS, 0, 0, 0]
+        elif isinstance(entry, slice):
+            bounds = (entry.start, entry.stop, entry.step)
+            packed += [_SLICE, *[_ABSENT if n is None else operator.index(n) for n in bounds]]
+        elif isinstance(entry, bool | list | tuple) or getattr(entry, "ndim", 0) > 0:
+            detail = "index may hold only integers, slices, None and ..., not arrays or masks"
+            raise InvalidArgumentError(detail, "index")
+        else:
+            packed += [_INTEGER, operator.index(entry), 0, 0]
+    return packed

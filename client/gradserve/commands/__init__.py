@@ -1,0 +1,1 @@
+"""The commands that need only the client: `info`, `grad` and `compare`."""

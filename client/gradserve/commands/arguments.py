@@ -1,0 +1,136 @@
+"""An op's arguments as flags, read from the signature of the client's method."""
+
+import ast
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradserve.commands import files
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_core.gradients import Gradients
+
+OPS = sorted(
+    name.removesuffix("_grad")
+    for name in vars(Gradients)
+    if name.endswith("_grad") and name[0] != "_"
+)
+TENSORS = ("x", "indices", "out_grad")
+
+
+def integers(text: str) -> list[int]:
+    """As in 0,2 or [0, 2]."""
+    return [int(part) for part in text.strip("[]() ").replace(",", " ").split()]
+
+
+def one_or_more_axes(text: str) -> int | list[int]:
+    axes = [] if text.lower() in ("all", "none") else integers(text)
+    return axes[0] if len(axes) == 1 else axes
+
+
+def index(text: str) -> Any:
+    """As in `::2, None, 3`. It is parsed, never evaluated."""
+
+    def entry(node: ast.expr | None) -> Any:
+        if isinstance(node, ast.Slice):
+            return slice(entry(node.lower), entry(node.upper), entry(node.step))
+        if isinstance(node, ast.Tuple):
+            return tuple(map(entry, node.elts))
+        return None if node is None else ast.literal_eval(node)
+
+    try:
+        inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        tree = ast.parse(f"_[{inner}]", mode="eval").body
+        if isinstance(tree, ast.Subscript) and isinstance(tree.value, ast.Name):
+            return entry(tree.slice)
+    except (SyntaxError, ValueError):
+        pass
+    raise ValueError(f"{text!r} is not an index such as '::2, None, 3'")
+
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "axis": (one_or_more_axes, "An axis. A reduction takes several too, as in 0,2, or `all`."),
+    "dim": (int, "A synonym of --axis."),
+    "x_shape": (integers, "As in 2,3. --x will do instead."),
+    "value_shape": (
+        integers,
+        "As in 2,3, or '' for a 0-d value. Without it there is no value_grad.",
+    ),
+    "index": (index, "As in '::2, None, 3'."),
+    "wrt": (lambda text: text.split(","), "x, value or x,value."),
+    "ties": (click.Choice(["split", "full"]), "What each of equal extremes gets."),
+    "porder": (float, "The norm's order; inf and -inf work."),
+    "epsilon": (float, "Added to the norm."),
+}
+
+
+def _parameters(op: str) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(getattr(Gradients, f"{op}_grad")).parameters
+    return {name: each for name, each in parameters.items() if name not in ("self", "into", "keep")}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def tensor_flag(name: str, about: str) -> click.Option:
+    return click.Option([flag(name)], metavar="FILE[:NAME]", help=about)
+
+
+def flags_of(op: str) -> list[click.Parameter]:
+    parameters = _parameters(op)
+    flags: list[click.Parameter] = [click.Argument(["bundles"], nargs=-1, metavar="[FILE]...")]
+    for name in ["x"] * ("x_shape" in parameters) + list(parameters):
+        if name in TENSORS:
+            flags.append(tensor_flag(name, f"Unless a FILE has a tensor named {name}."))
+        elif name in _KINDS:
+            kind, about = _KINDS[name]
+            flags.append(
+                click.Option(
+                    [flag(name)],
+                    type=kind,
+                    help=about,
+                    required=name == "index",
+                    metavar=name.upper(),
+                )
+            )
+        else:
+            flags.append(click.Option([flag(name)], is_flag=True))
+    return flags
+
+
+class Given:
+    """A command's flags. A tensor that has none is looked for by name in the files."""
+
+    def __init__(self, op: str, bundles: Sequence[str], flags: dict[str, Any]) -> None:
+        self._op, self._flags = op, flags
+        self._found = {name: each for each in bundles for name in files.names_in(Path(each))}
+        self.paths = [Path(each) for each in bundles]
+
+    def tensor(self, name: str, required: bool = True) -> Any:
+        if (source := self._flags.get(name)) is None and name in self._found:
+            source = f"{self._found[name]}:{name}"
+        if source is None and required:
+            found = ", ".join(list(self._found)[:20]) or "none"
+            raise InvalidArgumentError(
+                f"{self._op} needs {flag(name)}; the files' tensors: {found}"
+            )
+        if source is None:
+            return None
+        self.paths.append(files.split(source)[0])
+        return files.read(source, name)
+
+    def arguments(self) -> dict[str, Any]:
+        """For the client's method."""
+        arguments = {}
+        for name in _parameters(self._op):
+            value = self.tensor(name) if name in TENSORS else self._flags[name]
+            if name == "x_shape" and value is None:
+                if (x := self.tensor("x", required=False)) is None:
+                    raise InvalidArgumentError(f"{self._op} needs --x-shape or --x")
+                value = x.shape
+            if value is not None or name == "index":
+                arguments[name] = value
+        return arguments

@@ -1,0 +1,166 @@
+"""The commands themselves."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from gradserve.clients import Client
+from gradserve.commands import comparison, files
+from gradserve.commands.arguments import OPS, TENSORS, Given, flag, flags_of, tensor_flag
+from gradserve.destination import DEFAULT_URL
+from gradserve_core.errors import GradserveError, InvalidArgumentError
+
+KEY_VARIABLE = "GRADSERVE_API_KEY"
+_CONNECTION = [
+    click.Option(
+        ["--url"],
+        default=DEFAULT_URL,
+        envvar="GRADSERVE_URL",
+        help=f"The server. Its key comes from {KEY_VARIABLE}.",
+        show_default=True,
+        show_envvar=True,
+    ),
+    click.Option(["--tls-ca"], metavar="FILE", help="Trust these PEM authorities."),
+]
+
+
+class _Failure(click.ClickException):
+    # 1 is for a gradient that is past its tolerance.
+    exit_code = 2
+
+
+@contextmanager
+def _connected(url: str, tls_ca: str | None) -> Iterator[Client]:
+    try:
+        with Client(url, os.environ.get(KEY_VARIABLE), tls=tls_ca, progress=True) as client:
+            yield client
+    except GradserveError as error:
+        hint = f"; set {KEY_VARIABLE}" if error.status == 401 else ""
+        raise _Failure(error.detail + hint) from error
+
+
+def _gradients(client: Client, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    found = getattr(client, f"{op}_grad")(**arguments)
+    named = zip(("x_grad", "value_grad"), found if op == "set_value" else [found], strict=False)
+    return {name: array for name, array in named if array is not None}
+
+
+def _info(url: str, tls_ca: str | None) -> None:
+    with _connected(url, tls_ca) as client:
+        click.echo(json.dumps(client.info(), indent=2))
+
+
+def _grad(
+    op: str, bundles: list[str], output: Path | None, url: str, tls_ca: str | None, **flags: Any
+) -> None:
+    with _connected(url, tls_ca) as client:
+        given = Given(op, bundles, flags)
+        arguments = given.arguments()
+        if output is not None:
+            is_pair = "value_shape" in arguments and len(set(arguments.get("wrt", "xy"))) > 1
+            files.check_target(output, 1 + is_pair)
+            if output.exists() and any(output.samefile(path) for path in given.paths):
+                raise InvalidArgumentError(f"{output} is one of the inputs; write elsewhere")
+        gradients = _gradients(client, op, arguments)
+        if not gradients:
+            raise InvalidArgumentError("there is no value_grad without --value-shape")
+        if output is not None:
+            files.write(output, gradients)
+        for name, array in gradients.items():
+            shown = f"in {output}" if output else f"=\n{array}"
+            click.echo(f"{name} {array.dtype.name}{list(array.shape)} {shown}")
+
+
+def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags: Any) -> None:
+    with _connected(url, tls_ca) as client:
+        given = Given(op, bundles, flags)
+        names = ["x_grad", "value_grad"] if op == "set_value" else ["x_grad"]
+        theirs = {name: a for name in names if (a := given.tensor(name, False)) is not None}
+        theirs = theirs or {"x_grad": given.tensor("x_grad")}
+        arguments = given.arguments()
+        if "value_grad" in theirs:
+            arguments.setdefault("value_shape", theirs["value_grad"].shape)
+        wide = {name: comparison.widened(arguments[name]) for name in TENSORS if name in arguments}
+        exact, passes = _gradients(client, op, arguments | wide), True
+        for name, array in theirs.items():
+            _check_comparable(name, array, exact.get(name), arguments["out_grad"].dtype)
+            errors = comparison.ulps(array, exact[name], flags["atol"])
+            most = 0 if array.dtype.kind == "i" else flags["max_ulps"]
+            lines = comparison.report(name, array, exact[name], errors, most, flags["worst"])
+            click.echo("\n".join(lines))
+            passes &= not (errors > most).any()
+    raise SystemExit(0 if passes else 1)
+
+
+def _check_comparable(name: str, theirs: Any, exact: Any, dtype: np.dtype[Any]) -> None:
+    if exact is None:
+        raise InvalidArgumentError(f"{flag(name)} is given, but --wrt leaves it out")
+    if (theirs.shape, theirs.dtype.name) != (exact.shape, dtype.name):
+        found, wanted = (
+            f"{theirs.dtype.name}{list(theirs.shape)}",
+            f"{dtype.name}{list(exact.shape)}",
+        )
+        raise InvalidArgumentError(f"your {name} is {found}, but it must be {wanted}")
+
+
+def _group(
+    name: str, about: str, run: Callable[..., None], more: Callable[[str], Any]
+) -> click.Group:
+    commands = [
+        click.Command(
+            op,
+            callback=partial(run, op),
+            params=[*flags_of(op), *more(op), *_CONNECTION],
+            help=inspect.getdoc(getattr(Client, f"{op}_grad")),
+        )
+        for op in OPS
+    ]
+    return click.Group(name, commands, help=about, subcommand_metavar="OP [ARGS]...")
+
+
+def _grad_flags(op: str) -> list[click.Option]:
+    about = "A .npy, .npz or .safetensors file to write. Without it the gradient is printed."
+    return [
+        click.Option(
+            ["-o", "--output"], type=click.Path(dir_okay=False, path_type=Path), help=about
+        )
+    ]
+
+
+def _compare_flags(op: str) -> list[click.Option]:
+    def number(name: str, default: float, kind: Any, about: str) -> click.Option:
+        return click.Option(
+            [name], default=default, type=kind(min=0), help=about, show_default=True
+        )
+
+    return [
+        tensor_flag("x_grad", "Your gradient, unless a FILE has it."),
+        *[tensor_flag("value_grad", "Your value's gradient.")] * (op == "set_value"),
+        number("--max-ulps", 4, click.FloatRange, "Exit with 1 if an error is past this."),
+        number(
+            "--atol", 0, click.FloatRange, "Errors up to this count as 0, for sums that cancel."
+        ),
+        number("--worst", 5, click.IntRange, "How many of the worst elements to show."),
+    ]
+
+
+COMMANDS = [
+    click.Command(
+        "info",
+        callback=_info,
+        params=[*_CONNECTION],
+        help="Show a server's device, ops and limits.",
+    ),
+    _group("grad", "Compute an op's gradient from files.", _grad, _grad_flags),
+    _group(
+        "compare", "Hold your own gradient of an op to the exact one.", _compare, _compare_flags
+    ),
+]

@@ -1,0 +1,96 @@
+"""Tensors in .npy, .npz and .safetensors files. Nothing is ever unpickled."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from gradserve_core.dtypes import BFLOAT16
+from gradserve_core.errors import InvalidArgumentError
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+_UNREADABLE = (OSError, ValueError, EOFError, TypeError, AttributeError, SafetensorError)
+
+
+def split(source: str) -> tuple[Path, str | None]:
+    """A file, and the name after its colon if it is written as FILE:NAME."""
+    for suffix in SUFFIXES:
+        path, found, name = source.partition(f"{suffix}:")
+        if found and not Path(source).exists():
+            return Path(path + suffix), name
+    return Path(source), None
+
+
+def names_in(path: Path) -> list[str]:
+    with _opened(path) as (names, _):
+        return list(names)
+
+
+def read(source: str, role: str) -> NDArray[Any]:
+    """Without a name, a file gives its only tensor, or else the one named as the role."""
+    path, name = split(source)
+    with _opened(path) as (names, get):
+        if name is None:
+            name = names[0] if len(names) == 1 else role
+        if name not in names:
+            listed = ", ".join(map(repr, names[:20]))
+            raise InvalidArgumentError(f"{path} has no {name!r}, but {listed}; write {path}:NAME")
+        array: NDArray[Any] = get(name)
+    # NumPy's formats know bfloat16 only as two bytes.
+    return array.view(BFLOAT16) if array.dtype == "V2" else array
+
+
+def check_target(path: Path, count: int) -> None:
+    """Before the work is done, so that none is lost."""
+    if path.suffix not in SUFFIXES or (path.suffix == ".npy" and count > 1):
+        kinds = " or ".join(SUFFIXES[count > 1 :])
+        raise InvalidArgumentError(f"{path} must be a {kinds} file, to hold {count} tensor(s)")
+    if not path.parent.is_dir():
+        raise InvalidArgumentError(f"cannot write {path}: its folder does not exist")
+
+
+def write(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
+    """Whole or not at all."""
+    draft = path.with_name(f".{path.name}.part{path.suffix}")
+    try:
+        if path.suffix == ".safetensors":
+            safetensors.numpy.save_file(dict(tensors), draft)
+        elif path.suffix == ".npz":
+            np.savez(draft, allow_pickle=False, **tensors)
+        else:
+            np.save(draft, next(iter(tensors.values())))
+        draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise InvalidArgumentError(f"cannot write {path}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[list[str], Any]]:
+    """The names of a file's tensors, and a function that reads one."""
+    if path.suffix not in SUFFIXES:
+        kinds = ", ".join(SUFFIXES)
+        raise InvalidArgumentError(f"{path} is none of {kinds}; pickles such as .pt are never read")
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "np") as tensors:
+                yield list(tensors.keys()), tensors.get_tensor
+        elif path.suffix == ".npz":
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+                yield archive.files, archive.__getitem__
+        else:
+            yield [path.stem], lambda _: np.asarray(np.lib.format.open_memmap(path, "r"))
+    except InvalidArgumentError:
+        raise
+    except (*_UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it holds Python objects, which are never unpickled"
+        cause = cause if "pickle" in str(error) or "objects" in str(error) else str(error)
+        raise InvalidArgumentError(f"cannot read {path}: {cause}") from error

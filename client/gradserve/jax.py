@@ -1,0 +1,141 @@
+"""gradserve's gradients in JAX, as custom VJPs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from importlib import import_module
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradserve.adapters import registry
+from gradserve.adapters.backward import backward
+from gradserve.adapters.forward import Framework
+from gradserve.adapters.graphs import Function, with_slots
+from gradserve.adapters.offload import OffloadBase
+from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
+from gradserve_core.dtypes import Shape
+
+__all__ = ["Offload"]
+
+
+class Offload(OffloadBase):
+    __doc__ = OffloadBase.__doc__
+    _no_axes_mean_all = False
+
+    def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def offloaded(*arguments: Any) -> Any:
+            outlines = [(a.shape, a.dtype) if isinstance(a, jax.Array) else None for a in arguments]
+            traced = Function(function, with_slots(arguments, outlines))
+            tensors = [each for each in arguments if isinstance(each, jax.Array)]
+            return self._apply(Operation("graph", self._engine, graph=id(traced)), *tensors)[0]
+
+        return offloaded
+
+    def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
+        inputs = tuple(map(jnp.asarray, inputs))
+        call = _Call(operation, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs])
+        differentiable = jax.custom_vjp(call.forward)
+        differentiable.defvjp(call.forward_and_save, call.backward, symbolic_zeros=True)
+        outputs: Sequence[Any] = differentiable(*inputs)
+        return outputs
+
+    def _like(self, x: Any, value: Any) -> Any:
+        return jnp.asarray(value, jnp.result_type(x))
+
+
+class _Jax(Framework):
+    def reduce(self, op: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
+        return getattr(jax.nn if op == "logsumexp" else jnp, op)(x, tuple(axes), keepdims=keepdim)
+
+    def norm(self, x: Any, order: float, axes: Sequence[int], keepdim: bool) -> Any:
+        return jnp.linalg.vector_norm(x, axis=tuple(axes), keepdims=keepdim, ord=order)
+
+    def cumprod(self, x: Any, axis: int) -> Any:
+        return jnp.cumprod(x, axis)
+
+    def flip(self, x: Any, axes: Sequence[int]) -> Any:
+        return jnp.flip(x, tuple(axes))
+
+    def topk(self, x: Any, k: int, axis: int, largest: bool) -> Sequence[Any]:
+        keys = x if largest else -x if jnp.issubdtype(x.dtype, jnp.floating) else ~x
+        indices = jnp.moveaxis(jax.lax.top_k(jnp.moveaxis(keys, axis, -1), k)[1], -1, axis)
+        return jnp.take_along_axis(x, indices, axis), indices
+
+    def assigned(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
+        return x.at[index].set(value)
+
+
+class _Call:
+    """A compiled program holds it through its callbacks, and with it the client and the graph."""
+
+    def __init__(self, operation: Operation, inputs: Sequence[Any]) -> None:
+        self._operation, self._inputs = operation, inputs
+        self._engine = registry.find(operation.engine)
+        self._function = registry.find(operation.graph) if operation.graph else None
+
+    def forward(self, *inputs: Any) -> list[Any]:
+        if self._function is None:
+            return _Jax().forward(self._operation, inputs)
+        dtype = jax.dtypes.canonicalize_dtype(self._function.dtype)
+        return self._outside(
+            self._run_graph, [jax.ShapeDtypeStruct(self._function.shape, dtype)], *inputs
+        )
+
+    def forward_and_save(self, *primals: Any) -> tuple[list[Any], Any]:
+        inputs = [each.value for each in primals]
+        outputs = self.forward(*inputs)
+        saved = inputs if self._operation.reads_inputs else outputs[1:]
+        # In the tree's structure, which unlike its leaves is not traced.
+        return outputs, (saved, [() if each.perturbed else None for each in primals])
+
+    def backward(self, residuals: Any, out_grads: list[Any]) -> tuple[Any, ...]:
+        (saved, marks), out_grad = residuals, out_grads[0]
+        pairs = zip(marks, self._inputs, strict=True)
+        wanted = [mark is not None and jnp.issubdtype(x.dtype, jnp.inexact) for mark, x in pairs]
+        if isinstance(out_grad, jax.custom_derivatives.SymbolicZero) or not any(wanted):
+            return (None,) * len(wanted)
+        results = [x for x, is_wanted in zip(self._inputs, wanted, strict=True) if is_wanted]
+        # JAX's cotangents are the conjugates of the server's gradients.
+        grads = self._outside(partial(self._run_backward, wanted), results, *saved, out_grad.conj())
+        conjugates = (grad.conj() for grad in grads)
+        return tuple(next(conjugates) if is_wanted else None for is_wanted in wanted)
+
+    def _run_graph(self, batch: Shape, *tensors: Any) -> list[Any]:
+        assert self._function is not None
+        return [self._function.forward(self._engine, tensors, batch)]
+
+    def _run_backward(self, wanted: list[bool], batch: Shape, *tensors: Any) -> list[Any]:
+        shapes = [each.shape for each in self._inputs]
+        return backward(self._operation, shapes, tensors[:-1], tensors[-1], wanted, batch)
+
+    def _outside(
+        self, run: Callable[..., list[Any]], results: list[Any], *arrays: Any
+    ) -> list[Any]:
+        """Under vmap every array gets the whole batch in front, so that it is still one call."""
+        rank = arrays[0].ndim
+
+        def compute(*tensors: Any) -> list[Any]:
+            found = run(tuple(tensors[0].shape[: tensors[0].ndim - rank]), *tensors)
+            return [a.astype(b.dtype, copy=False) for a, b in zip(found, results, strict=True)]
+
+        if self._operation.engine == registry.IN_PROCESS and jax.default_backend() == "gpu":
+            on_gpu = import_module("gradserve_kernels.foreign").as_buffer_callback(compute)
+            buffers = import_module("jax.experimental.buffer_callback")
+            callback = buffers.buffer_callback(on_gpu, results, vmap_method="broadcast_all")
+        else:
+            callback = partial(
+                jax.pure_callback,
+                lambda *tensors: compute(*map(np.asarray, tensors)),
+                results,
+                vmap_method="broadcast_all",
+            )
+        once = jax.custom_jvp(lambda *given: callback(*given))
+        once.defjvp(_refuse)
+        return list(once(*arrays))
+
+
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    raise NotImplementedError(SECOND_DERIVATIVE)

@@ -1,0 +1,139 @@
+"""gradserve's gradients in Paddle's eager mode."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, NoReturn
+
+import numpy as np
+import paddle
+
+from gradserve.adapters import registry
+from gradserve.adapters.backward import backward
+from gradserve.adapters.forward import Framework
+from gradserve.adapters.graphs import Function, with_slots
+from gradserve.adapters.offload import OffloadBase
+from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
+from gradserve_core.dtypes import BFLOAT16, NAMES, DType, unsupported_dtype
+
+__all__ = ["Offload"]
+
+_NUMPY_DTYPES = {getattr(paddle, name): dtype for dtype, name in NAMES.items()}
+
+
+class Offload(OffloadBase):
+    __doc__ = OffloadBase.__doc__
+
+    def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def offloaded(*arguments: Any) -> Any:
+            outlines = [_outline(a) if isinstance(a, paddle.Tensor) else None for a in arguments]
+            traced = Function(function, with_slots(arguments, outlines))
+            tensors = [each for each in arguments if isinstance(each, paddle.Tensor)]
+            return self._apply(Operation("graph", self._engine, graph=id(traced)), *tensors)[0]
+
+        return offloaded
+
+    def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
+        if not paddle.in_dynamic_mode():
+            raise NotImplementedError("gradserve works only in Paddle's eager mode")
+        outputs: Sequence[Any] = _Offloaded.apply(_Call(operation, inputs), *inputs)
+        return outputs
+
+    def _like(self, x: Any, value: Any) -> Any:
+        if isinstance(value, paddle.Tensor):
+            return value.astype(x.dtype)
+        return _imported(np.array(value, _outline(x)[1]), x.place)
+
+
+class _Paddle(Framework):
+    def reduce(self, op: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
+        return getattr(paddle, op)(x, list(axes), keepdim=keepdim)
+
+    def norm(self, x: Any, order: float, axes: Sequence[int], keepdim: bool) -> Any:
+        return paddle.linalg.vector_norm(
+            x, order, axes[0] if len(axes) == 1 else list(axes), keepdim
+        )
+
+    def cumprod(self, x: Any, axis: int) -> Any:
+        return paddle.cumprod(x, axis)
+
+    def flip(self, x: Any, axes: Sequence[int]) -> Any:
+        return paddle.flip(x, list(axes))
+
+    def topk(self, x: Any, k: int, axis: int, largest: bool) -> Sequence[Any]:
+        return list(paddle.topk(x, k, axis, largest))
+
+    def assigned(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
+        result = x.clone()
+        result[index] = value
+        return result
+
+
+class _Call:
+    def __init__(self, operation: Operation, inputs: Sequence[Any]) -> None:
+        self.operation, self._engine = operation, registry.find(operation.engine)
+        self._function = registry.find(operation.graph) if operation.graph else None
+        self._shapes = [tuple(x.shape) for x in inputs]
+        self.wanted = [not x.stop_gradient and _outline(x)[1].kind != "i" for x in inputs]
+        self._places = [x.place for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
+
+    def forward(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._function is not None:
+            out = self._function.forward(self._engine, list(map(self._exported, inputs)))
+            return [_imported(out, inputs[0].place)]
+        # Paddle's CPU kernels mostly lack the 16-bit floats.
+        if (dtype := inputs[0].dtype) not in (paddle.float16, paddle.bfloat16):
+            return _Paddle().forward(self.operation, inputs)
+        out, *indices = _Paddle().forward(self.operation, [x.astype("float32") for x in inputs])
+        return [out.astype(dtype), *indices]
+
+    def backward(self, tensors: Sequence[Any]) -> list[Any]:
+        *saved, out_grad = map(self._exported, tensors)
+        grads = backward(self.operation, self._shapes, saved, out_grad, self.wanted)
+        return list(map(_imported, grads, self._places))
+
+    def _exported(self, tensor: Any) -> Any:
+        """The kernels take a CUDA tensor as it is. Paddle gives bfloat16 to NumPy as uint16."""
+        if tensor.place.is_gpu_place() and self.operation.engine == registry.IN_PROCESS:
+            return tensor
+        return tensor.numpy().view(_outline(tensor)[1])
+
+
+class _Offloaded(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Any) -> list[Any]:
+        ctx.call, outputs = call, call.forward(inputs)
+        ctx.save_for_backward(*(inputs if call.operation.reads_inputs else outputs[1:]))
+        ctx.mark_non_differentiable(*outputs[1:])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Any, *others: Any) -> tuple[Any, ...]:
+        grads = iter(_Gradient.apply(ctx.call, *ctx.saved_tensor(), out_grad))
+        return tuple(next(grads) if is_wanted else None for is_wanted in ctx.call.wanted)
+
+
+class _Gradient(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """A layer of its own, or Paddle would take a gradient for a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> list[Any]:
+        return call.backward(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise NotImplementedError(SECOND_DERIVATIVE)
+
+
+def _outline(tensor: Any) -> tuple[tuple[int, ...], DType]:
+    if tensor.dtype not in _NUMPY_DTYPES:
+        raise unsupported_dtype("a tensor", str(tensor.dtype))
+    return tuple(tensor.shape), _NUMPY_DTYPES[tensor.dtype]
+
+
+def _imported(array: Any, place: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
+    return paddle.to_tensor(
+        array.view(np.uint16) if array.dtype == BFLOAT16 else array, place=place
+    )

@@ -1,0 +1,88 @@
+"""The Paddle adapter, on the CPU."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import adapted
+import numpy as np
+import pytest
+from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
+
+paddle = pytest.importorskip("paddle")
+from gradserve.paddle import Offload  # noqa: E402
+
+leaf = partial(paddle.to_tensor, stop_gradient=False)
+
+
+@pytest.fixture
+def ops(engine):
+    return Offload(engine)
+
+
+def gradient(out, x, weights=1):
+    (grad,) = paddle.grad(out, x, paddle.to_tensor(weights * np.ones(out.shape)).astype(out.dtype))
+    assert grad.dtype == x.dtype
+    return grad
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_op(ops, name):
+    (out, weights, grad), x = adapted.exact(name), leaf(X)
+    found = CALLS[name][0](ops, x)
+    assert_close(found.numpy(), out)
+    assert_close(gradient(found, x, weights).numpy(), grad)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "complex64"])
+def test_other_dtypes_and_strides(ops, dtype):
+    x = paddle.to_tensor([[3.0, 1], [0, 2], [5, 1], [2, 1]]).astype(dtype)
+    x.stop_gradient = False
+    found = gradient(ops.cumprod(x.T, dim=-1), x)
+    assert found.astype("float32").tolist() == [[1, 7], [48, 3], [0, 4], [0, 2]]
+
+
+def test_paddles_argument_names(ops):
+    x = leaf(X)
+    values, indices = ops.topk(x=x, k=2, axis=None, largest=True, sorted=True)
+    assert (indices.stop_gradient, values.stop_gradient) == (True, False)
+    assert ops.sum(x=x, axis=[], keepdim=True).shape == [1, 1, 1]
+    assert_close(ops.p_norm(x, porder=1, asvector=True, epsilon=1e-12).numpy(), np.abs(X).sum())
+    with paddle.no_grad():
+        assert ops.prod(x).stop_gradient
+
+
+def test_a_function_with_resident_tensors(client):
+    shift, cash = leaf(np.array(0.0)), paddle.to_tensor(CASH)
+    with client.put(HAZARD) as hazard:
+        out = Offload(client).function(book)(shift, hazard, cash)
+        assert_close(out.numpy(), BOOK)
+        assert_close(gradient(out, shift, np.array([1, 10])).numpy(), BY_SHIFT @ [1, 10])
+
+
+def test_a_second_derivative_is_refused(ops):
+    for call in (ops.prod, ops.function(np.prod), lambda x: ops.sum(x) ** 2):
+        x = leaf([1.0, 2, 3])
+        with pytest.raises(Exception, match="first derivatives only"):  # noqa: PT012
+            (grad,) = paddle.grad(call(x), x, create_graph=True)
+            (grad * x).sum().backward()
+
+
+def assigned(x, index, value):
+    result = x.clone()
+    result[index] = value
+    return result
+
+
+def test_a_model_follows_its_native_loss_curve(ops):
+    native = SimpleNamespace(**vars(paddle), set_value=assigned, p_norm=paddle.linalg.vector_norm)
+    data = [paddle.to_tensor(each) for each in (adapted.FEATURES, adapted.TARGETS)]
+
+    def train(ops):
+        weights, losses = leaf(adapted.WEIGHTS), []
+        for _ in range(30):
+            (loss := adapted.loss(ops, paddle.tanh, weights, *data)).backward()
+            weights = leaf((weights - 0.01 * weights.grad).numpy())
+            losses.append(loss.item())
+        return losses
+
+    adapted.assert_same_curve(train, ops, native)

@@ -1,0 +1,208 @@
+"""The PyTorch adapter. In process on the CUDA back end, its tensors are on the GPU."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import adapted
+import numpy as np
+import pytest
+import torch
+from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gradserve
+import gradserve_kernels
+from gradserve.torch import Offload
+
+
+@pytest.fixture
+def ops(engine):
+    torch.compiler.reset()
+    return Offload(engine)
+
+
+@pytest.fixture
+def leaf(device):
+    return partial(torch.tensor, requires_grad=True, device=device)
+
+
+def gradient(out, x, weights=1.0):
+    weights = torch.as_tensor(weights, dtype=out.dtype, device=out.device).expand_as(out)
+    (grad,) = torch.autograd.grad(out, x, weights)
+    assert (grad.dtype, grad.device) == (x.dtype, x.device)
+    return grad.cpu()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_op_eagerly_and_compiled(ops, leaf, name):
+    call, (out, weights, grad) = partial(CALLS[name][0], ops), adapted.exact(name)
+    for function in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        found = function(x := leaf(X))
+        assert_close(found.detach().cpu(), out)
+        assert_close(gradient(found, x, weights), grad)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_opcheck_and_gradcheck(client, leaf, name):
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace == "gradserve":
+                calls.append((function, args))
+            return function(*args, **kwargs or {})
+
+    calls, call = [], partial(CALLS[name][0], Offload(client))
+    x = leaf(np.random.default_rng(2).normal(size=X.shape))
+    assert torch.autograd.gradcheck(call, x, fast_mode=True)
+    with Recording():
+        call(x).sum().backward()
+    assert {function.name() for function, _ in calls} == {
+        "gradserve::forward",
+        "gradserve::backward",
+    }
+    for function, (tensors, *rest) in calls:
+        is_forward = "forward" in function.name()
+        tensors = [each.detach().clone().requires_grad_(is_forward) for each in tensors]
+        torch.library.opcheck(function, (tensors, *rest))
+
+
+def test_inductor_with_changing_shapes_and_an_offload_made_inside(client, leaf):
+    @torch.compile(fullgraph=True)
+    def function(x):
+        ops = Offload(client)
+        return ops.sum(ops.set_value(ops.cumprod(x, -1), np.s_[:, :1], 0)) * 2
+
+    for length in (3, 4, 5):
+        x = leaf(np.ones((2, length)))
+        assert gradient(function(x), x)[0].tolist() == [
+            2 * n for n in (length - 1, *range(length - 1, 0, -1))
+        ]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64])
+def test_narrow_conjugate_and_strided_tensors(ops, leaf, dtype):
+    numbers = (
+        [[3, 1], [0, 2], [5, 1], [2, 1]] if dtype.is_floating_point else [[1j, 1], [2, 1 + 1j]]
+    )
+    x, wide = (
+        leaf(numbers, dtype=dtype),
+        leaf(numbers, dtype=torch.promote_types(dtype, torch.float64)),
+    )
+    found = gradient(ops.cumprod(x.conj().T, 1).conj(), x, 2j if dtype.is_complex else 2)
+    wanted = gradient(wide.conj().T.cumprod(1).conj(), wide, 2j if dtype.is_complex else 2)
+    assert torch.equal(found, wanted.to(dtype))
+
+
+def test_no_axes_mean_all_and_an_input_may_change_after_a_sum(ops, leaf):
+    x = leaf(X)
+    total = ops.sum(changed := x * 2, ())
+    changed += 1
+    assert_close(gradient(total, x), np.full(X.shape, 2))
+
+
+def test_a_function_with_resident_tensors(client, leaf):
+    with client.put(HAZARD) as hazard, client.put(0 * HAZARD) as other:
+        offloaded = Offload(client).function(book)
+        for function in (offloaded, torch.compile(offloaded, fullgraph=True, backend="aot_eager")):
+            shift, cash = leaf(0.0, dtype=torch.float64), leaf(CASH)
+            for scale in (1, 2.0, 3.0):
+                out = function(shift, hazard, cash, scale)
+                assert_close(out.detach().cpu(), scale * BOOK)
+                assert_close(gradient(out, shift, [1, 10]), scale * BY_SHIFT @ [1, 10])
+            assert_close(gradient(function(shift, other, cash, 3.0), cash), np.full((2, 2), 3))
+
+
+def test_a_functions_backward_is_of_what_its_forward_saw(ops, leaf):
+    x, total, power = leaf([1.0, 2.0]), 0, 2
+    function = ops.function(lambda x, whole: x**power * whole)
+    while power < 4:
+        total, power = total + function(x, torch.ones_like(x, dtype=torch.int64)), power + 1
+    assert gradient(total, x).tolist() == [5, 16]
+
+
+def test_other_derivatives_are_refused(ops, leaf):
+    x = leaf(X)
+    for call in (ops.prod, ops.function(np.prod), lambda x: ops.sum(x) ** 2):
+        (grad,) = torch.autograd.grad(call(x), x, create_graph=True)
+        with pytest.raises(NotImplementedError, match="first derivatives only"):
+            (grad * x).sum().backward()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(ops.prod, (x.detach(),), (x.detach(),))
+
+
+class Gradients(torch.utils.data.Dataset):
+    def __init__(self, ops):
+        self.ops = ops
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, tag):
+        x = torch.tensor([1.0, tag], requires_grad=True)
+        return torch.autograd.grad(self.ops.prod(x), x)[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_dataloader_workers(client, start):
+    if start == "fork" and torch.cuda.is_available():
+        pytest.skip("PyTorch's own autograd cannot fork once it has threads for a GPU")
+    dataset = Gradients(Offload(client))
+    assert dataset[7].tolist() == [7, 1]
+    loader = torch.utils.data.DataLoader(dataset, 4, num_workers=2, multiprocessing_context=start)
+    assert torch.cat(list(loader)).tolist() == [[tag, 1] for tag in range(40)]
+
+
+def assigned(x, index, value):
+    result = x.clone()
+    result[index] = value
+    return result
+
+
+def test_a_model_follows_its_native_loss_curve(ops, leaf, device):
+    native = SimpleNamespace(**vars(torch), set_value=assigned, p_norm=torch.linalg.vector_norm)
+    data = [torch.tensor(each, device=device) for each in (adapted.FEATURES, adapted.TARGETS)]
+
+    def train(ops):
+        optimiser = torch.optim.Adam([weights := leaf(adapted.WEIGHTS)], 0.03)
+
+        def step():
+            optimiser.zero_grad()
+            (loss := adapted.loss(ops, torch.tanh, weights, *data)).backward()
+            return loss.item()
+
+        return [optimiser.step(step) for _ in range(30)]
+
+    adapted.assert_same_curve(train, ops, native)
+
+
+def test_mistakes_are_named(ops, server):
+    for call, says in [
+        (lambda: ops.sum(torch.ones(2), 1), "from -1 to 0"),
+        (lambda: ops.cumprod(torch.ones(2)), "axis"),
+        (lambda: ops.set_value(torch.ones(2), [0], 1), "arrays or masks"),
+        (lambda: ops.function(np.exp)(1.0), "framework's tensor"),
+        (lambda: Offload(gradserve.AsyncClient(server.url)), "Client"),
+    ]:
+        with pytest.raises(gradserve.InvalidArgumentError, match=says):
+            call()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernels_take_cuda_tensors_in_place_and_in_stream_order(cupy, dtype, monkeypatch):
+    x, into = (
+        torch.zeros(2**20, 4, dtype=dtype, device="cuda"),
+        torch.zeros(2**20, 4, dtype=dtype, device="cuda"),
+    )
+    gradserve_kernels.cumprod_grad(x, x, axis=1)
+    monkeypatch.setattr("gradserve_kernels.cuda.runtime.cupy.empty", None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        assert gradserve_kernels.cumprod_grad(x.add_(1), x, axis=1, into=into) is into
+        assert not stream.query()
+        monkeypatch.undo()
+        again = gradserve_kernels.cumprod_grad(x.T, x.T, axis=0).T
+        x.zero_()
+        assert (into == again).all()
+        assert (into == torch.tensor([4, 3, 2, 1], device="cuda")).all()

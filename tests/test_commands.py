@@ -1,0 +1,124 @@
+"""gradserve info, grad and compare."""
+
+import json
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from click.testing import CliRunner
+
+from gradserve_service.cli import main
+
+X, OUT_GRAD = np.array([[3, 0, 5, 2], [1, 2, 1, 1]], "f4"), np.array([[1, 2, 3, 4], [1] * 4], "f4")
+X_GRAD = np.array([[1, 171, 0, 0], [7, 3, 4, 2]], "f4")
+
+
+@pytest.fixture
+def run(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("in.npz", x=X, out_grad=OUT_GRAD)
+
+    def invoke(line, status=0):
+        done = CliRunner().invoke(
+            main, line, env={"GRADSERVE_URL": server.url}, catch_exceptions=False
+        )
+        assert done.exit_code == status, done.output
+        return done.output
+
+    return invoke
+
+
+def test_info_and_every_ops_help(run):
+    for op in json.loads(run("info"))["ops"]:
+        assert "--out-grad" in run(f"grad {op} --help")
+        assert "--max-ulps" in run(f"compare {op} --help")
+
+
+def test_each_kind_of_file(run):
+    np.save("fortran.npy", np.asfortranarray(X))
+    np.save("big.npy", OUT_GRAD.astype(">f4"))
+    np.savez_compressed("odd.npz", a=np.asfortranarray(X.astype(">f4")), b=OUT_GRAD)
+    safetensors.numpy.save_file({"x": X, "out_grad": OUT_GRAD, "other": X}, "in.safetensors")
+    for inputs in [
+        "in.npz",
+        "in.safetensors",
+        "--x fortran.npy --out-grad big.npy",
+        "--x odd.npz:a --out-grad odd.npz:b",
+    ]:
+        assert (
+            run(f"grad cumprod {inputs} --axis -1 -o out.npy")
+            == "x_grad float32[2, 4] in out.npy\n"
+        )
+        np.testing.assert_array_equal(np.load("out.npy"), X_GRAD, strict=True)
+    assert "171." in run("grad cumprod in.npz --dim 1")
+
+
+def test_bfloat16(run):
+    brain = {"x": X.astype(ml_dtypes.bfloat16), "out_grad": OUT_GRAD.astype(ml_dtypes.bfloat16)}
+    safetensors.numpy.save_file(brain, "in.safetensors")
+    for name in ("out.safetensors", "out.npy", "out.npz"):
+        run(f"grad cumprod in.safetensors --axis 1 -o {name}")
+        assert "bfloat16[2, 4]: all 8" in run(
+            f"compare cumprod in.safetensors --axis 1 --x-grad {name}"
+        )
+    assert (safetensors.numpy.load_file("out.safetensors")["x_grad"] == X_GRAD).all()
+
+
+def test_shapes_indices_and_orders(run):
+    np.savez("small.npz", out_grad=np.float32([[10], [20]]), indices=[[3], [0]])
+    for line, wanted in {
+        "sum small.npz --x-shape 2,2 --axis 1": [[10, 10], [20, 20]],
+        "topk small.npz --x in.npz": [[0, 0, 0, 10], [20, 0, 0, 0]],
+        "p_norm small.npz --x in.npz --porder inf --ties full": [[0, 0, 10, 0], [0, 20, 0, 0]],
+        "set_value in.npz --index '0, None, ::-2' --value-shape 2": [[1, 0, 3, 0], [1] * 4],
+    }.items():
+        run(f"grad {line} -o out.npz")
+        assert np.load("out.npz")["x_grad"].tolist() == wanted
+    assert np.load("out.npz")["value_grad"].tolist() == [4, 2]
+    assert run("compare set_value in.npz out.npz --index '[0, None, ::-2]'").count("within") == 2
+
+
+def test_compare_reports_the_worst_elements_in_ulps(run):
+    theirs = X_GRAD.copy()
+    theirs.view("i4")[1, 1] += 3
+    np.save("near.npy", theirs)
+    line = "compare cumprod in.npz --axis 1 --x-grad"
+    assert "all 8 within 4 ulps\n  worst 3 ulps" in run(f"{line} near.npy")
+    assert "1 of 8 past 2 ulps" in run(f"{line} near.npy --max-ulps 2", 1)
+    theirs[0, 1:3] = np.nan, 1e-9
+    np.save("far.npy", theirs)
+    assert run(f"{line} far.npy --atol 1e-8", 1).splitlines()[2:] == [
+        "  [0, 1]: yours nan, exact 171, inf ulps",
+        "  [1, 1]: yours 3.00000072, exact 3, 3 ulps",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("grad cumprod objects.npz --axis 0", "never unpickled"),
+        ("grad cumprod in.npz --x objects.npy --axis 0", "never unpickled"),
+        ("grad cumprod in.npz --x pickle.npy --axis 0", "cannot read pickle.npy"),
+        ("grad cumprod model.pt --axis 0", "never read"),
+        ("grad cumprod cut.npz --axis 0", "cannot read cut.npz"),
+        ("grad cumprod missing.safetensors --axis 0", "No such file"),
+        ("grad cumprod --x in.npz:y --axis 0", "but 'x', 'out_grad'"),
+        ("grad cumprod --x in.npz --axis 0", "needs --out-grad"),
+        ("grad cumprod in.npz", "axis is required"),
+        ("grad cumprod in.npz --axis 0 -o in.npz", "one of the inputs"),
+        ("grad cumprod in.npz --axis 0 -o no/out.npy", "folder"),
+        ("grad set_value in.npz --index 0 --value-shape 4 -o out.npy", ".npz or .safetensors"),
+        ("grad set_value in.npz --index 'print(1)'", "not an index"),
+        ("compare cumprod in.npz --axis 0 --x-grad wide.npy", "must be float32[2, 4]"),
+    ],
+)
+def test_mistakes_are_named(run, tmp_path, line, says):
+    np.savez("objects.npz", x=np.array([{}]), out_grad=X)
+    np.save("objects.npy", np.array([{}]))
+    np.save("wide.npy", X.astype("f8"))
+    (tmp_path / "pickle.npy").write_bytes(pickle.dumps(X))
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "in.npz").read_bytes()[:200])
+    assert says in run(line, 2)
+    assert (np.load("in.npz")["x"] == X).all()
