@@ -107,6 +107,10 @@ def test_compare_reports_the_worst_elements_in_ulps(run):
         ("grad cumprod --x in.npz:y --axis 0", "but 'x', 'out_grad'"),
         ("grad cumprod --x in.npz --axis 0", "needs --out-grad"),
         ("grad cumprod in.npz", "axis is required"),
+        ("grad cumprod in.npz in.npz --axis 0", "both have x"),
+        ("grad cumprod in.npz exclusive.npy --axis 0", "pass --exclusive"),
+        ("grad sum in.npz --x-shape 3,3", "must agree"),
+        ("compare cumprod in.npz --axis 0 --max-ulps nan", "NaN"),
         ("grad cumprod in.npz --axis 0 -o in.npz", "one of the inputs"),
         ("grad cumprod in.npz --axis 0 -o no/out.npy", "folder"),
         ("grad set_value in.npz --index 0 --value-shape 4 -o out.npy", ".npz or .safetensors"),
@@ -117,6 +121,7 @@ def test_compare_reports_the_worst_elements_in_ulps(run):
 def test_mistakes_are_named(run, tmp_path, line, says):
     np.savez("objects.npz", x=np.array([{}]), out_grad=X)
     np.save("objects.npy", np.array([{}]))
+    np.save("exclusive.npy", True)
     np.save("wide.npy", X.astype("f8"))
     (tmp_path / "pickle.npy").write_bytes(pickle.dumps(X))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "in.npz").read_bytes()[:200])

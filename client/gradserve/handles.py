@@ -6,11 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from gradserve.calls import Call
+from gradserve.registry import Findable
 from gradserve.tracing.values import Symbolic
 from gradserve_core.dtypes import NAMES, SPELLINGS
 
 
-class Handle(Symbolic):
+class Handle(Findable, Symbolic):
     """A resident tensor, from `put` or `keep=True`. It goes wherever a client takes an array.
 
     With an `AsyncClient`, await `numpy()` and `free()`, and use `async with`.

@@ -1,7 +1,7 @@
 """gradserve's gradients in JAX, as custom VJPs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradserve.adapters import registry
+from gradserve import registry
 from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
-from gradserve.adapters.graphs import Function, with_slots
 from gradserve.adapters.offload import OffloadBase
 from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
-from gradserve_core.dtypes import Shape
+from gradserve.handles import Handle
+from gradserve_core.dtypes import Shape, widest
 
 __all__ = ["Offload"]
 
@@ -24,15 +24,23 @@ class Offload(OffloadBase):
     __doc__ = OffloadBase.__doc__
     _no_axes_mean_all = False
 
-    def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def offloaded(*arguments: Any) -> Any:
-            outlines = [(a.shape, a.dtype) if isinstance(a, jax.Array) else None for a in arguments]
-            traced = Function(function, with_slots(arguments, outlines))
-            tensors = [each for each in arguments if isinstance(each, jax.Array)]
-            return self._apply(Operation("graph", self._engine, graph=id(traced)), *tensors)[0]
+    def _dtype_name(self, value: Any) -> str:
+        return str(value.dtype.name) if isinstance(value, jax.Array) else ""
 
-        return offloaded
+    def _as_int32(self, mask: Any) -> Any:
+        return mask.astype(jnp.int32)
+
+    def _with_dtypes_settled(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Under jit a Python number is a weak array, which must not widen the others."""
+        floats = [
+            a for a in arguments if isinstance(a, jax.Array | Handle) and a.dtype.kind in "fV"
+        ]
+        strong = [a.dtype for a in floats if not getattr(a, "weak_type", False)]
+        dtype = jax.dtypes.canonicalize_dtype(widest(strong))
+        return [
+            a.astype(dtype) if getattr(a, "weak_type", False) and a.dtype.kind == "f" else a
+            for a in arguments
+        ]
 
     def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
         inputs = tuple(map(jnp.asarray, inputs))
@@ -65,6 +73,8 @@ class _Jax(Framework):
         return jnp.take_along_axis(x, indices, axis), indices
 
     def assigned(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
+        # JAX would drop an index that is out of range.
+        np.broadcast_to(False, x.shape)[index]
         return x.at[index].set(value)
 
 
@@ -121,7 +131,11 @@ class _Call:
             found = run(tuple(tensors[0].shape[: tensors[0].ndim - rank]), *tensors)
             return [a.astype(b.dtype, copy=False) for a, b in zip(found, results, strict=True)]
 
-        if self._operation.engine == registry.IN_PROCESS and jax.default_backend() == "gpu":
+        stays = self._operation.engine == registry.IN_PROCESS and jax.default_backend() == "gpu"
+        # JAX would compile, and keep, a program for each callback.
+        if not any(isinstance(each, jax.core.Tracer) for each in arrays):
+            return list(map(jnp.asarray, compute(*(arrays if stays else map(np.asarray, arrays)))))
+        if stays:
             on_gpu = import_module("gradserve_kernels.foreign").as_buffer_callback(compute)
             buffers = import_module("jax.experimental.buffer_callback")
             callback = buffers.buffer_callback(on_gpu, results, vmap_method="broadcast_all")

@@ -1,16 +1,14 @@
 """gradserve's gradients in Paddle's eager mode."""
 
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import paddle
 
-from gradserve.adapters import registry
+from gradserve import registry
 from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
-from gradserve.adapters.graphs import Function, with_slots
 from gradserve.adapters.offload import OffloadBase
 from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
 from gradserve_core.dtypes import BFLOAT16, NAMES, DType, unsupported_dtype
@@ -23,15 +21,11 @@ _NUMPY_DTYPES = {getattr(paddle, name): dtype for dtype, name in NAMES.items()}
 class Offload(OffloadBase):
     __doc__ = OffloadBase.__doc__
 
-    def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def offloaded(*arguments: Any) -> Any:
-            outlines = [_outline(a) if isinstance(a, paddle.Tensor) else None for a in arguments]
-            traced = Function(function, with_slots(arguments, outlines))
-            tensors = [each for each in arguments if isinstance(each, paddle.Tensor)]
-            return self._apply(Operation("graph", self._engine, graph=id(traced)), *tensors)[0]
+    def _dtype_name(self, value: Any) -> str:
+        return str(value.dtype).removeprefix("paddle.") if isinstance(value, paddle.Tensor) else ""
 
-        return offloaded
+    def _as_int32(self, mask: Any) -> Any:
+        return mask.astype("int32")
 
     def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
         if not paddle.in_dynamic_mode():
@@ -103,12 +97,17 @@ class _Offloaded(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Any) -> list[Any]:
         ctx.call, outputs = call, call.forward(inputs)
-        ctx.save_for_backward(*(inputs if call.operation.reads_inputs else outputs[1:]))
+        saved = inputs if call.operation.reads_inputs else outputs[1:]
+        ctx.save_for_backward(*saved)
+        ctx.versions = [each.inplace_version for each in saved]
         ctx.mark_non_differentiable(*outputs[1:])
         return outputs
 
     @staticmethod
     def backward(ctx: Any, out_grad: Any, *others: Any) -> tuple[Any, ...]:
+        # Paddle checks this for its own ops, but not for a layer.
+        if [each.inplace_version for each in ctx.saved_tensor()] != ctx.versions:
+            raise RuntimeError("a tensor that this gradient needs was changed in place")
         grads = iter(_Gradient.apply(ctx.call, *ctx.saved_tensor(), out_grad))
         return tuple(next(grads) if is_wanted else None for is_wanted in ctx.call.wanted)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradserve.calls import Call
 from gradserve.handles import Handle
+from gradserve.registry import Findable
 from gradserve.tracing.capture import Graph, capture, keeping_symbolic
 from gradserve.wire import Body
 from gradserve_core.errors import InvalidArgumentError
@@ -20,7 +21,7 @@ Info = TypeVar("Info")
 Kept = TypeVar("Kept")
 
 
-class Remote(Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
+class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
     def __init__(self) -> None:
         self._session = os.urandom(16).hex()
 

@@ -1,8 +1,8 @@
 """gradserve's gradients in PyTorch, as custom ops."""
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import wraps
+import json
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,25 +10,17 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from gradserve.adapters import registry
+from gradserve import registry
 from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
-from gradserve.adapters.graphs import Function, with_slots
+from gradserve.adapters.graphs import Argument, Function
 from gradserve.adapters.offload import OffloadBase
 from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
-from gradserve.clients import Client
-from gradserve.handles import Handle
-from gradserve_core.dtypes import BFLOAT16, NAMES, DType, unsupported_dtype
+from gradserve_core.dtypes import BFLOAT16, NAMES
 
 __all__ = ["Offload"]
 
 _TORCH_DTYPES = {dtype: getattr(torch, name) for dtype, name in NAMES.items()}
-_NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
-# The fields of an Operation.
-_FIELDS = (
-    "str op, int engine, int[] axes, bool keepdim, bool exclusive, bool reverse, str ties, "
-    "float porder, float epsilon, SymInt k, bool largest, SymInt[] packed_index, int graph"
-)
 # What a compiled program was traced with lasts as long as the program may.
 _compiled_functions: list[Function] = []
 
@@ -36,27 +28,22 @@ _compiled_functions: list[Function] = []
 class Offload(OffloadBase):
     __doc__ = OffloadBase.__doc__
 
-    def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def offloaded(*arguments: Any) -> Any:
-            tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-            described = [_described(each) for each in arguments]
-            if torch.compiler.is_compiling():
-                key = _trace_for_good(function, *described)
-            else:
-                key = id(_traced := _trace(function, described))
-            return self._apply(Operation("graph", self._engine, graph=key), *tensors)[0]
+    def _traced(self, source: int, arguments: Sequence[Argument]) -> tuple[int, object]:
+        if not torch.compiler.is_compiling():
+            return super()._traced(source, arguments)
+        return _trace_for_good(source, *[(*a[:-1], _constant(a.value)) for a in arguments]), None
 
-        return offloaded
+    def _dtype_name(self, value: Any) -> str:
+        return str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else ""
 
-    def _register(self, client: Client) -> None:
-        _register_now(client)
+    def _as_int32(self, mask: Any) -> Any:
+        return mask.int()
 
     def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
         # PyTorch would give a custom op's tangent as zeros.
         if any(forward_ad.unpack_dual(each).tangent is not None for each in inputs):
             raise NotImplementedError("gradserve has no forward-mode derivatives")
-        outputs: Sequence[Any] = _forward_op(list(inputs), *operation)
+        outputs: Sequence[Any] = _forward_op(list(inputs), _written(*map(_constant, operation)))
         return outputs
 
     def _like(self, x: Any, value: Any) -> Any:
@@ -89,30 +76,22 @@ class _Torch(Framework):
         return result
 
 
-def _described(argument: Any) -> tuple[str, Any, Any]:
-    """As constants, which torch.compile compiles anew for when they change."""
-    if isinstance(argument, torch.Tensor):
-        return "tensor", tuple(operator.index(size) for size in argument.shape), argument.dtype
-    if isinstance(argument, Handle):
-        _register_now(argument)
-        return "handle", id(argument), None
-    if torch.compiler.is_compiling() and isinstance(argument, int | float):
-        return "other", guard_scalar(argument), None
-    return "other", argument, None
+def _constant(value: Any) -> Any:
+    """torch.compile makes a symbol of a number that it has seen change. This undoes that."""
+    if not torch.compiler.is_compiling():
+        return value
+    if isinstance(value, list):
+        return [_constant(each) for each in value]
+    return guard_scalar(value) if isinstance(value, int | float) else value
 
 
-def _trace(function: Callable[..., Any], described: Sequence[Any]) -> Function:
-    arguments = [
-        registry.find(value) if kind == "handle" else value for kind, value, _ in described
-    ]
-    outlines = [
-        None if dtype is None else (shape, _numpy_dtype(dtype)) for _, shape, dtype in described
-    ]
-    return Function(function, with_slots(arguments, outlines))
+@lru_cache(maxsize=1024)
+def _read(recipe: str) -> Operation:
+    return Operation(*json.loads(recipe))
 
 
-def _keep_traced(function: Callable[..., Any], *described: Any) -> int:
-    _compiled_functions.append(_trace(function, described))
+def _keep_traced(source: int, *arguments: Any) -> int:
+    _compiled_functions.append(Function(source, [Argument(*each) for each in arguments]))
     return id(_compiled_functions[-1])
 
 
@@ -120,16 +99,11 @@ def _index_as_written(self: Any, item: Any) -> Any:
     return (item,) if self.maketuple and not isinstance(item, tuple) else item
 
 
+# An op's every argument costs time at each call, so an operation goes as one text.
+_written = torch.compiler.assume_constant_result(lambda *fields: json.dumps(fields, default=int))
 _trace_for_good = torch.compiler.assume_constant_result(_keep_traced)
-_register_now = torch.compiler.assume_constant_result(lambda value: registry.register(value))
 # Or torch.compile would stop at `np.s_[...]`, which is how set_value's index is written.
 torch.compiler.substitute_in_graph(type(np.s_).__getitem__)(_index_as_written)
-
-
-def _numpy_dtype(dtype: Any) -> DType:
-    if dtype not in _NUMPY_DTYPES:
-        raise unsupported_dtype("a tensor", str(dtype))
-    return _NUMPY_DTYPES[dtype]
 
 
 def _stays(tensor: Any, engine: int) -> bool:
@@ -152,8 +126,8 @@ def _imported(array: Any, device: Any) -> Any:
     return bits.view(_TORCH_DTYPES[array.dtype]).to(device)
 
 
-def _forward(inputs: list[Any], *fields: Any) -> list[Any]:
-    operation, x = Operation(*fields), inputs[0]
+def _forward(inputs: list[Any], recipe: str) -> list[Any]:
+    operation, x = _read(recipe), inputs[0]
     if operation.op == "graph":
         tensors = [_exported(each, operation.engine) for each in inputs]
         out = registry.find(operation.graph).forward(registry.find(operation.engine), tensors)
@@ -164,20 +138,22 @@ def _forward(inputs: list[Any], *fields: Any) -> list[Any]:
         step |= {"exclusive": operation.exclusive, "reverse": operation.reverse}
         request = {"inputs": {"x": x}, "steps": [step], "output": "y", "wrt": []}
         return [registry.find(operation.engine)._run_graph(request)["out"]]
-    return _fake_forward(inputs, *fields)
+    return _fake_forward(inputs, recipe)
 
 
-def _fake_forward(inputs: list[Any], *fields: Any) -> list[Any]:
-    operation = Operation(*fields)
+def _fake_forward(inputs: list[Any], recipe: str) -> list[Any]:
+    operation = _read(recipe)
     if operation.op == "graph":
         function = registry.find(operation.graph)
         return [inputs[0].new_empty(function.shape, dtype=_TORCH_DTYPES[function.dtype])]
-    return [each.contiguous() for each in _Torch().forward(operation, inputs)]
+    # The backward needs out_grad in x's dtype.
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return [each.contiguous() for each in _Torch().forward(operation, inputs)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
-    tensors, operation = inputs[0], Operation(*inputs[1:])
-    ctx.operation = operation
+    tensors, ctx.recipe = inputs
+    operation = _read(ctx.recipe)
     ctx.alive = [registry.find(key) for key in (operation.engine, operation.graph) if key]
     if not operation.reads_inputs:
         tensors = [each.new_empty(()).expand(each.shape) for each in tensors]
@@ -186,14 +162,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
 
 def _differentiate(ctx: Any, out_grads: list[Any]) -> tuple[Any, ...]:
     wanted = list(ctx.needs_input_grad[0])
-    grads = iter(_backward_op(list(ctx.saved_tensors), out_grads[0], wanted, *ctx.operation))
-    # An empty list of options counts as a list of tensors.
-    others: list[Any] = [[] if each == [] else None for each in ctx.needs_input_grad[1:]]
-    return [next(grads) if is_wanted else None for is_wanted in wanted], *others
+    grads = iter(_backward_op(list(ctx.saved_tensors), out_grads[0], wanted, ctx.recipe))
+    return [next(grads) if is_wanted else None for is_wanted in wanted], None
 
 
-def _backward(tensors: list[Any], out_grad: Any, wanted: list[bool], *fields: Any) -> list[Any]:
-    operation, inputs = Operation(*fields), tensors[: len(wanted)]
+def _backward(tensors: list[Any], out_grad: Any, wanted: list[bool], recipe: str) -> list[Any]:
+    operation, inputs = _read(recipe), tensors[: len(wanted)]
     read = tensors if operation.reads_inputs else tensors[len(wanted) :]
     *saved, grad = (_exported(each, operation.engine) for each in (*read, out_grad))
     grads = backward(operation, [tuple(each.shape) for each in inputs], saved, grad, wanted)
@@ -201,9 +175,7 @@ def _backward(tensors: list[Any], out_grad: Any, wanted: list[bool], *fields: An
     return list(map(_imported, grads, devices))
 
 
-def _fake_backward(
-    tensors: list[Any], out_grad: Any, wanted: list[bool], *fields: Any
-) -> list[Any]:
+def _fake_backward(tensors: list[Any], out_grad: Any, wanted: list[bool], recipe: str) -> list[Any]:
     return [
         x.new_empty(x.shape) for x, is_wanted in zip(tensors, wanted, strict=False) if is_wanted
     ]
@@ -217,7 +189,7 @@ _forward_op = torch.library.custom_op(
     "gradserve::forward",
     _forward,
     mutates_args=(),
-    schema=f"(Tensor[] inputs, {_FIELDS}) -> Tensor[]",
+    schema="(Tensor[] inputs, str recipe) -> Tensor[]",
 )
 _forward_op.register_fake(_fake_forward)
 _forward_op.register_autograd(_differentiate, setup_context=_save)
@@ -225,7 +197,7 @@ _backward_op = torch.library.custom_op(
     "gradserve::backward",
     _backward,
     mutates_args=(),
-    schema=f"(Tensor[] tensors, Tensor out_grad, bool[] wanted, {_FIELDS}) -> Tensor[]",
+    schema="(Tensor[] tensors, Tensor out_grad, bool[] wanted, str recipe) -> Tensor[]",
 )
 _backward_op.register_fake(_fake_backward)
 _backward_op.register_autograd(_refuse)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -42,11 +43,12 @@ class Visit:
     def as_array(self, value: Any) -> Array:
         if self._tensor is None or not _is_foreign(value):
             return value if is_cupy(value) else np.asarray(value)
-        if _home(value) == "torch":
-            value = value.detach().resolve_conj().resolve_neg()
-        return sys.modules["cupy"].from_dlpack(
-            value.detach() if _home(value) == "paddle" else value
-        )
+        if _home(value) == "paddle":
+            value = value.detach()
+        elif _home(value) == "torch":
+            value = value.resolve_conj().resolve_neg()
+            value = _Exported(value) if _home(self._tensor) == "torch" else value.detach()
+        return sys.modules["cupy"].from_dlpack(value)
 
     def as_destination(self, value: Any) -> Any:
         if not _is_foreign(value):
@@ -66,6 +68,8 @@ class Visit:
 def _is_foreign(value: object) -> bool:
     if type(value) is np.ndarray or is_cupy(value) or not hasattr(value, "__dlpack_device__"):
         return False
+    if _home(value) == "torch":
+        return bool(value.is_cuda)  # type: ignore[attr-defined]
     return bool(value.__dlpack_device__()[0] == DLPACK_CUDA)
 
 
@@ -85,6 +89,19 @@ def as_buffer_callback(compute: Callable[..., list[Array]]) -> Callable[..., Non
     return callback
 
 
+class _Exported:
+    """A PyTorch tensor on the stream in use. Its own export takes ten times as long to see that."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, self._tensor.get_device()
+
+    def __dlpack__(self, **options: object) -> Any:
+        return sys.modules["torch"].to_dlpack(self._tensor)
+
+
 class _Handle:
     def __init__(self, address: int) -> None:
         self._address = address
@@ -100,5 +117,10 @@ def _stream_at(address: int) -> Any:
 
 
 def _home(tensor: object) -> str:
-    packages = (kind.__module__.partition(".")[0] for kind in type(tensor).__mro__)
+    return _home_of(type(tensor))  # type: ignore[arg-type]
+
+
+@cache
+def _home_of(tensor_type: type) -> str:
+    packages = (kind.__module__.partition(".")[0] for kind in tensor_type.__mro__)
     return next((_HOMES[package] for package in packages if package in _HOMES), "")

@@ -77,6 +77,12 @@ def test_a_function_in_jit(ops):
     assert_close(jax.jacrev(function)(0.0), 2 * BY_SHIFT)
 
 
+def test_masks_and_weak_numbers(ops):
+    x = jnp.array([1, 5], jnp.bfloat16)
+    out = jax.jit(ops.function(lambda x, mask, scale: x * mask * scale))(x, x > 2, 2.0)
+    assert (out.tolist(), out.dtype) == ([0, 10], x.dtype)
+
+
 def test_complex_numbers_follow_jaxs_convention(ops):
     x, weights = jnp.array([1 + 2j, 3 - 1j, 0.5j]), jnp.array([2 - 1j, 1j, 1 + 1j])
     wanted = pulled(jnp.cumprod, x, weights)[1]

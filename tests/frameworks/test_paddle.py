@@ -67,6 +67,13 @@ def test_a_second_derivative_is_refused(ops):
             (grad * x).sum().backward()
 
 
+def test_an_input_that_changed_in_place_is_refused(ops):
+    out = ops.prod(hidden := leaf([2.0, 3]) * 1)
+    hidden[0] = 100
+    with pytest.raises(Exception, match="changed in place"):
+        out.backward()
+
+
 def assigned(x, index, value):
     result = x.clone()
     result[index] = value

@@ -119,6 +119,25 @@ def test_a_functions_backward_is_of_what_its_forward_saw(ops, leaf):
     assert gradient(total, x).tolist() == [5, 16]
 
 
+def test_compiled_closures_of_one_code_stay_apart(ops, leaf):
+    def scaling(by):
+        return ops.function(lambda x, mask: np.sum(np.where(mask, x * by, 0)))
+
+    for by in (1, 2, 3):
+        function, x = (
+            torch.compile(scaling(by), fullgraph=True, backend="aot_eager"),
+            leaf([1.0, 5]),
+        )
+        assert gradient(function(x, x > 2), x).tolist() == [0, by]
+
+
+def test_under_autocast(ops, leaf, device):
+    x = leaf([2, 3], dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        out = ops.prod(x) + ops.sum(x)
+    assert gradient(out, x).tolist() == [4, 3]
+
+
 def test_other_derivatives_are_refused(ops, leaf):
     x = leaf(X)
     for call in (ops.prod, ops.function(np.prod), lambda x: ops.sum(x) ** 2):
@@ -180,10 +199,16 @@ def test_mistakes_are_named(ops, server):
         (lambda: ops.sum(torch.ones(2), 1), "from -1 to 0"),
         (lambda: ops.cumprod(torch.ones(2)), "axis"),
         (lambda: ops.set_value(torch.ones(2), [0], 1), "arrays or masks"),
+        (lambda: ops.set_value(torch.ones(2), torch.tensor(True), 1), "arrays or masks"),
+        (lambda: ops.max(torch.ones(2), ties="first"), "split"),
+        (
+            lambda: ops.function(lambda x: x * torch.ones(2).requires_grad_())(torch.ones(2)),
+            "positional",
+        ),
         (lambda: ops.function(np.exp)(1.0), "framework's tensor"),
         (lambda: Offload(gradserve.AsyncClient(server.url)), "Client"),
     ]:
-        with pytest.raises(gradserve.InvalidArgumentError, match=says):
+        with pytest.raises(gradserve.GradserveError, match=says):
             call()
 
 

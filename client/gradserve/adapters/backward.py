@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradserve.adapters import registry
+from gradserve import registry
 from gradserve.adapters.operation import Operation
 from gradserve_core.dtypes import Shape
 

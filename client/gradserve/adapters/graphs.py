@@ -1,47 +1,69 @@
 """A traced function whose arguments are a framework's tensors."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from gradserve.adapters import registry
+from gradserve import registry
 from gradserve.tracing.batching import batched
 from gradserve.tracing.capture import capture
 from gradserve.tracing.values import Symbolic
-from gradserve_core.dtypes import DType, Shape
+from gradserve_core.dtypes import SPELLINGS, Shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError
+
+
+class Argument(NamedTuple):
+    """A framework's tensor by its `shape` and `dtype`, a handle by its id, or else a `value`."""
+
+    shape: Shape | None = None
+    dtype: str = ""
+    handle: int = 0
+    value: Any = None
+
+
+class Source(registry.Findable):
+    """A function, which torch.compile would take for any other with the same code."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
 
 
 class Slot(Symbolic):
     """Stands for the tensor argument with that number, until a call has it."""
 
-    def __init__(self, number: int, shape: Shape, dtype: DType) -> None:
-        self.number, self.shape, self.dtype = number, shape, dtype
+    def __init__(self, number: int, shape: Shape, dtype: str) -> None:
+        if dtype not in SPELLINGS:
+            raise unsupported_dtype("a tensor argument", dtype)
+        self.number, self.shape, self.dtype = number, shape, SPELLINGS[dtype]
 
 
-def with_slots(
-    arguments: Sequence[Any], outlines: Sequence[tuple[Shape, DType] | None]
-) -> list[Any]:
-    """The arguments, with a slot for each that has an outline, which is each framework tensor."""
-    if not any(outlines):
-        raise InvalidArgumentError("none of the function's arguments is the framework's tensor")
-    numbers = itertools.count()
-    pairs = zip(arguments, outlines, strict=True)
-    return [Slot(next(numbers), *outline) if outline else each for each, outline in pairs]
+class Function(registry.Findable):
+    """Traced once, so that the backward is of what the forward computed.
 
+    A mask comes as int32, since the wire has no bool.
+    """
 
-class Function:
-    """Traced once, so that the backward is of what the forward computed."""
+    def __init__(self, source: int, given: Sequence[Argument]) -> None:
+        places = [place for place, each in enumerate(given) if each.dtype]
+        if not places:
+            detail = "no argument is the framework's tensor; lists and dicts are not looked into"
+            raise InvalidArgumentError(detail)
+        arguments = [registry.find(each.handle) if each.handle else each.value for each in given]
+        for number, place in enumerate(places):
+            shape, dtype, *_ = given[place]
+            arguments[place] = Slot(number, shape or (), "int32" if dtype == "bool" else dtype)
 
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-        slots = {place: each for place, each in enumerate(arguments) if isinstance(each, Slot)}
-        varying = [place for place, slot in slots.items() if slot.dtype.kind in "fcV"]
-        self._graph = graph = capture(function, arguments, {}, varying, copy=True)
-        numbers = (slots[place].number for place in varying)
-        self._names = dict(zip(numbers, graph.options["wrt"], strict=True))
+        def with_masks(*values: Any) -> Any:
+            pairs = zip(values, given, strict=True)
+            function = registry.find(source).function
+            return function(
+                *(value != 0 if each.dtype == "bool" else value for value, each in pairs)
+            )
+
+        varying = [place for place in places if arguments[place].dtype.kind != "i"]
+        self._graph = graph = capture(with_masks, arguments, {}, varying, copy=True)
+        self._names = dict(zip(map(places.index, varying), graph.options["wrt"], strict=True))
         self.shape, self.dtype = graph.shape, graph.dtype
-        registry.register(self)
 
     def forward(self, engine: Any, tensors: Sequence[Any], batch: Shape = ()) -> Any:
         out = engine._run_graph(self._request(tensors, batch) | {"wrt": []})["out"]

@@ -1,12 +1,15 @@
 """The methods of `Offload`. They are plain enough for torch.compile to trace."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradserve.adapters import registry
+from gradserve import registry
+from gradserve.adapters.graphs import Argument, Function, Source
 from gradserve.adapters.operation import Operation, pack_index
 from gradserve.clients import Client
+from gradserve.handles import Handle
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.gradients import AxisOption, Ties
 
@@ -24,8 +27,6 @@ class OffloadBase(ABC):
         if not (client is None or isinstance(client, Client)):
             raise InvalidArgumentError("Offload takes a gradserve.Client, or nothing", "client")
         self._client, self._engine = client, registry.IN_PROCESS if client is None else id(client)
-        if client is not None:
-            self._register(client)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._client,)
@@ -39,15 +40,45 @@ class OffloadBase(ABC):
         """A number or a tensor, in x's dtype and on its device."""
 
     @abstractmethod
+    def _dtype_name(self, value: Any) -> str:
+        """NumPy's name for it, or "" if the value is not the framework's tensor."""
+
+    @abstractmethod
+    def _as_int32(self, mask: Any) -> Any: ...
+
+    def _traced(self, source: int, arguments: Sequence[Argument]) -> tuple[int, object]:
+        """The function's key, and what keeps it alive."""
+        return id(function := Function(source, arguments)), function
+
+    def _described(self, argument: Any) -> Argument:
+        if dtype := self._dtype_name(argument):
+            return Argument(tuple(operator.index(size) for size in argument.shape), dtype)
+        return (
+            Argument(handle=id(argument))
+            if isinstance(argument, Handle)
+            else Argument(value=argument)
+        )
+
+    def _with_dtypes_settled(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return arguments
+
     def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a NumPy function, as `Client.grad` takes, one differentiable call.
 
-        Its arguments are the framework's tensors, handles and numbers. Both its forward and its
+        Its arguments are the framework's tensors, handles and constants. Both its forward and its
         backward are one request.
         """
+        source = Source(function)
 
-    def _register(self, client: Client) -> None:
-        registry.register(client)
+        def offloaded(*given: Any) -> Any:
+            arguments = self._with_dtypes_settled(given)
+            described = [self._described(each) for each in arguments]
+            key, _alive = self._traced(id(source), described)
+            pairs = [(a, b.dtype) for a, b in zip(arguments, described, strict=True) if b.dtype]
+            tensors = [self._as_int32(a) if dtype == "bool" else a for a, dtype in pairs]
+            return self._apply(Operation("graph", self._engine, graph=key), *tensors)[0]
+
+        return offloaded
 
     def cumprod(
         self,
@@ -134,6 +165,10 @@ class OffloadBase(ABC):
         return [each.reshape(()) for each in self._apply(operation, x.reshape((1,)))]
 
     def _reduce(self, op: str, x: Any, axis: AxisOption, keepdim: bool, **options: Any) -> Any:
+        if options.get("ties", "split") not in ("split", "full"):
+            raise InvalidArgumentError('ties must be "split" or "full"', "ties")
+        if op not in ("sum", "mean", "prod") and "complex" in self._dtype_name(x):
+            raise InvalidArgumentError(f"{op} takes no complex numbers; take abs first", "x")
         axes = [] if axis is None else _from_front(axis, x.ndim)
         if not axes and (axis is None or self._no_axes_mean_all):
             axes = list(range(x.ndim))
@@ -145,7 +180,7 @@ class OffloadBase(ABC):
 def _from_front(axis: Any, rank: int) -> list[int]:
     """A 0-d tensor has the one axis of shape [1]."""
     given, count = list(axis) if isinstance(axis, list | tuple | range) else [axis], rank or 1
-    axes = [int(each) % count for each in given]
+    axes = [operator.index(each) % count for each in given]
     if not all(-count <= each < count for each in given) or len(set(axes)) < len(axes):
         detail = f"axis must be from {-count} to {count - 1}, with none twice, not {axis}"
         raise InvalidArgumentError(detail, "axis")

@@ -57,9 +57,13 @@ def pack_index(index: Any) -> list[int]:
         elif isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
             packed += [_SLICE, *[_ABSENT if n is None else operator.index(n) for n in bounds]]
-        elif isinstance(entry, bool | list | tuple) or getattr(entry, "ndim", 0) > 0:
+        elif isinstance(entry, bool | list | tuple) or _is_array_or_mask(entry):
             detail = "index may hold only integers, slices, None and ..., not arrays or masks"
             raise InvalidArgumentError(detail, "index")
         else:
             packed += [_INTEGER, operator.index(entry), 0, 0]
     return packed
+
+
+def _is_array_or_mask(entry: Any) -> bool:
+    return hasattr(entry, "dtype") and (entry.ndim > 0 or "bool" in str(entry.dtype).lower())

@@ -106,7 +106,17 @@ class Given:
 
     def __init__(self, op: str, bundles: Sequence[str], flags: dict[str, Any]) -> None:
         self._op, self._flags = op, flags
-        self._found = {name: each for each in bundles for name in files.names_in(Path(each))}
+        self._found: dict[str, str] = {}
+        for bundle in bundles:
+            for name in files.names_in(Path(bundle)):
+                is_flagged = flags.get(name) is not None and flags[name] is not False
+                if name in self._found and name in flags and not is_flagged:
+                    detail = f"{self._found[name]} and {bundle} both have {name}"
+                    raise InvalidArgumentError(f"{detail}; choose with {flag(name)}")
+                if name in _parameters(op) and name not in TENSORS and not is_flagged:
+                    detail = f"{bundle} has {name}, but files give only tensors; pass {flag(name)}"
+                    raise InvalidArgumentError(f"{detail}, or name each tensor with its own flag")
+                self._found[name] = bundle
         self.paths = [Path(each) for each in bundles]
 
     def tensor(self, name: str, required: bool = True) -> Any:
@@ -127,10 +137,13 @@ class Given:
         arguments = {}
         for name in _parameters(self._op):
             value = self.tensor(name) if name in TENSORS else self._flags[name]
-            if name == "x_shape" and value is None:
-                if (x := self.tensor("x", required=False)) is None:
-                    raise InvalidArgumentError(f"{self._op} needs --x-shape or --x")
-                value = x.shape
+            if name == "x_shape":
+                x = self.tensor("x", required=False)
+                if (x is None) if value is None else (x is not None and [*x.shape] != value):
+                    raise InvalidArgumentError(
+                        f"{self._op} needs --x-shape or --x, and they must agree"
+                    )
+                value = x.shape if value is None else value
             if value is not None or name == "index":
                 arguments[name] = value
         return arguments

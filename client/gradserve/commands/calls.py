@@ -81,6 +81,8 @@ def _grad(
 
 def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags: Any) -> None:
     with _connected(url, tls_ca) as client:
+        if np.isnan([flags["max_ulps"], flags["atol"]]).any():
+            raise InvalidArgumentError("--max-ulps and --atol cannot be NaN")
         given = Given(op, bundles, flags)
         names = ["x_grad", "value_grad"] if op == "set_value" else ["x_grad"]
         theirs = {name: a for name in names if (a := given.tensor(name, False)) is not None}
@@ -88,6 +90,8 @@ def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags:
         arguments = given.arguments()
         if "value_grad" in theirs:
             arguments.setdefault("value_shape", theirs["value_grad"].shape)
+        if "x" in arguments and arguments["x"].dtype.name != arguments["out_grad"].dtype.name:
+            raise InvalidArgumentError("x and out_grad must have one dtype")
         wide = {name: comparison.widened(arguments[name]) for name in TENSORS if name in arguments}
         exact, passes = _gradients(client, op, arguments | wide), True
         for name, array in theirs.items():

@@ -38,7 +38,10 @@ def read(source: str, role: str) -> NDArray[Any]:
     path, name = split(source)
     with _opened(path) as (names, get):
         if name is None:
-            name = names[0] if len(names) == 1 else role
+            is_another_role = (
+                names[0:1] == ["out_grad" if role == "x" else "x"] and path.suffix != ".npy"
+            )
+            name = names[0] if len(names) == 1 and not is_another_role else role
         if name not in names:
             listed = ", ".join(map(repr, names[:20]))
             raise InvalidArgumentError(f"{path} has no {name!r}, but {listed}; write {path}:NAME")

@@ -97,6 +97,8 @@ def _trace() -> Trace:
 def _array(value: Any) -> Any:
     if np.ma.isMaskedArray(value):
         raise TraceError("a masked array cannot be traced; pass its .filled(value)")
+    if getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True):
+        raise TraceError("a tensor that needs a gradient must be a positional argument of its own")
     array = np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

@@ -1,7 +1,7 @@
 """Finds objects by id, since a compiled program cannot hold them. It keeps none alive."""
 
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from gradserve_core.errors import GradserveError
@@ -11,8 +11,12 @@ IN_PROCESS = 0
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def register(value: object) -> None:
-    _objects[id(value)] = value
+class Findable:
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # Unpickling comes through here too, and torch.compile could not follow a later call.
+        self = super().__new__(cls)
+        _objects[id(self)] = self
+        return self
 
 
 def find(key: int) -> Any:
@@ -20,5 +24,5 @@ def find(key: int) -> Any:
         # Late, since a thin install cannot run the kernels.
         return import_module("gradserve_kernels.in_process").ENGINE
     if (found := _objects.get(key)) is None:
-        raise GradserveError("this program's Offload is gone; keep it, and compile anew elsewhere")
+        raise GradserveError("the client or a handle that this program was compiled with is gone")
     return found
