@@ -1,4 +1,4 @@
-# Targets: cuda (the default) and cpu.
+# Targets: cuda (the default), cpu, and ray for KubeRay.
 FROM python:3.12-slim AS cpu
 
 WORKDIR /opt/gradserve
@@ -27,7 +27,7 @@ CMD ["serve"]
 
 # The CUDA runtime, its compiler and cuBLAS come as NVIDIA's wheels, which are a fraction of a CUDA
 # base image. The NVIDIA Container Toolkit mounts the driver.
-FROM cpu AS cuda
+FROM cpu AS with-cuda
 
 ARG CUDA=cuda13
 USER 0
@@ -36,3 +36,17 @@ USER 10001
 ENV GRADSERVE_DEVICE=cuda \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# KubeRay starts Ray itself, and probes it with wget.
+FROM with-cuda AS ray
+
+USER 0
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && pip install --no-cache-dir './[ray]'
+USER 10001
+HEALTHCHECK NONE
+ENTRYPOINT []
+
+FROM with-cuda AS cuda

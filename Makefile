@@ -10,7 +10,7 @@ CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 TEST_CUDA = $(or $(CUDA),$(if $(filter Darwin,$(shell uname)),,cuda13))
 extras = $(addprefix $(VENV)/has-,$(1))
 
-.PHONY: serve test test-frameworks lint openapi benchmark
+.PHONY: serve test test-frameworks test-cluster lint openapi benchmark
 .NOTPARALLEL:
 
 serve: $(call extras,server $(CUDA))
@@ -21,6 +21,10 @@ test: $(call extras,server test $(TEST_CUDA))
 
 test-frameworks: $(call extras,server test frameworks $(TEST_CUDA))
 	$(PYTEST) tests/frameworks $(ARGS)
+
+# Linux only: Ray runs in a network namespace that has nothing but loopback.
+test-cluster: $(call extras,server test ray)
+	tests/cluster/isolated $(BIN)/pytest tests/cluster $(ARGS)
 
 lint: $(call extras,server lint)
 	$(BIN)/ruff check

@@ -2,15 +2,12 @@
 
 import os
 import statistics
-import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from benchmarks.report import options_parser, table, write_page
 from benchmarks.timing import as_ours, as_torch, copy_rate, machine, milliseconds, waiter
 from examples.fit_book import book

@@ -2,18 +2,15 @@
 
 import json
 import os
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
 import numpy as np
 from tqdm import trange
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from gradserve import Client
 from servers import MIB, assert_own_answer, running_server, tagged_body
 from traffic import send_random_requests

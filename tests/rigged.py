@@ -61,18 +61,21 @@ def misbehave(rows, backend):
         raise DeviceLostError("a CPU has no such fault, so this stands in for one")
 
 
-if __name__ == "__main__":
+def install():
     from gradserve_kernels.job import Job
-    from gradserve_service.cli import main
 
-    run = Job.run
-
-    def rigged_run(job, backend, inputs, outputs):
+    def rigged_run(job, backend, inputs, outputs, run=Job.run):
         if "x" in inputs and inputs["x"].ndim:
             misbehave(len(inputs["x"]), backend)
         run(job, backend, inputs, outputs)
 
     Job.run = rigged_run
+
+
+if __name__ == "__main__":
+    from gradserve_service.cli import main
+
+    install()
     # So that a buffer which only a cycle keeps is seen to stay lent.
     gc.disable()
     main()

@@ -11,7 +11,7 @@ import trustme
 
 import gradserve
 from gradserve import AsyncClient, Client
-from gradserve_service.server import check_exposure
+from gradserve_service.exposure import check_exposure
 from gradserve_service.service import StartError
 from gradserve_service.settings import Listening, Settings
 from servers import (

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import gradserve
-from gradserve_service.cli import serve
+from gradserve_service.cli import cluster, serve
 from servers import COMMAND, ROOT, eventually, post, running_server, tagged_body
 
 HOSTILE = '"} %s {0} \\n {"level": "CRITICAL\t'.strip()
@@ -59,7 +59,9 @@ def test_the_manual_lists_every_setting_metric_and_code(used):
     text = httpx.get(f"{used[0].url}/metrics").text
     metrics = set(re.findall(r"# TYPE (gradserve_\w+)(?<!_created) ", text))
     assert set(re.findall(r"^\| `(gradserve_\w+)`", page, re.M)) == metrics
-    assert set(re.findall(r"^\| `(--[\w-]+)`", page, re.M)) == {p.opts[0] for p in serve.params}
+    assert set(re.findall(r"^\| `(--[\w-]+)`", page, re.M)) == {
+        p.opts[0] for p in serve.params + cluster.params
+    }
     for error in (gradserve.GradserveError, *gradserve.GradserveError.__subclasses__()):
         assert error.status is None or f"`{error.code}`" in page
 

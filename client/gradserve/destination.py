@@ -26,6 +26,8 @@ class Destination:
         self._base = base = _base_url("http://localhost" if self.socket_path else url)
         # Gradients barely compress, so a proxy should not try.
         self._headers = [(b"Host", base.netloc), (b"Accept-Encoding", b"identity")]
+        # Or Ray would read a whole body ahead, before the server could admit or refuse it.
+        self._headers += [(b"X-Request-Disconnect-Disabled", b"?1")]
         self._headers += _authorization(api_key)
         self._extensions = {"timeout": _timeout(timeout).as_dict()}
         # Parsing a URL anew would show in a small call's time.

@@ -5,7 +5,7 @@ from random import SystemRandom
 
 import httpx
 
-from gradserve_core.errors import GradserveError, InvalidArgumentError, quote
+from gradserve_core.errors import GradserveError, InvalidArgumentError, TransportError, quote
 
 FIRST_SECONDS = 0.25
 LONGEST_SECONDS = 8.0
@@ -29,7 +29,9 @@ class Retries:
         """The seconds to wait before the next try, or None if there is to be none."""
         cause = error.__cause__
         is_lost = isinstance(cause, OSError | httpx.TransportError)
-        passes = error.status in _PASSING_STATUSES or (is_lost and not _lasts(cause))
+        # Ray's proxies answer 500, in their own words, for a replica that has died.
+        is_proxys = isinstance(error, TransportError) and error.status == 500
+        passes = is_proxys or error.status in _PASSING_STATUSES or (is_lost and not _lasts(cause))
         most = self._most if self.has_answered else min(self._most, MOST_BEFORE_FIRST_ANSWER)
         if not passes or failures > most:
             return None

@@ -8,18 +8,19 @@ import click
 
 from gradserve.commands.calls import COMMANDS
 from gradserve_service.flags import filled, flags_for
-from gradserve_service.settings import Listening, Settings
+from gradserve_service.settings import Listening, Scaling, Settings
 
 KEYS_VARIABLE = "GRADSERVE_API_KEYS"
 SERVER_PACKAGES = ("fastapi", "fastapi_offline", "httptools", "numba", "prometheus_client")
 
 
-class _NeedsServerExtra(click.Command):
+class _NeedsExtras(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        missing = [name for name in SERVER_PACKAGES if not find_spec(name)]
-        if missing and "--help" not in args:
-            hint = "install gradserve with its server extra, as in: pip install '.[server]'"
-            raise click.ClickException(f"{missing[0]} is missing; {hint}")
+        needed = dict.fromkeys(SERVER_PACKAGES, "server") | {"ray": "ray"}
+        for name, extra in needed.items() if "--help" not in args else ():
+            if (extra == "server" or self.name == "cluster") and not find_spec(name):
+                hint = f"install gradserve with its {extra} extra, as in: pip install '.[{extra}]'"
+                raise click.ClickException(f"{name} is missing; {hint}")
         return super().parse_args(ctx, args)
 
 
@@ -29,13 +30,33 @@ def main() -> None:
     """Exact gradients from GPU kernels, over HTTP."""
 
 
-@main.command(cls=_NeedsServerExtra)
+@main.command(cls=_NeedsExtras)
 @flags_for(Listening, Settings)
 def serve(**given: Any) -> None:
     """Start the service. GRADSERVE_API_KEYS has the keys, with commas between them."""
     from gradserve_service.server import run
 
     run(filled(Settings, given | {"api_keys": _api_keys()}), filled(Listening, given))
+
+
+@main.command(cls=_NeedsExtras)
+@click.option(
+    "--address",
+    help="A running Ray cluster, as HOST:PORT or auto. Without it one starts on this machine.",
+    envvar="GRADSERVE_ADDRESS",
+    show_envvar=True,
+)
+@flags_for(Scaling, Listening, Settings, without=("uds", "tls_client_ca"))
+def cluster(address: str | None, **given: Any) -> None:
+    """Start the service on Ray Serve, with a replica for each GPU. Limits are each replica's."""
+    from gradserve_service.cluster.launch import run
+
+    run(*cluster_settings(given), address)
+
+
+def cluster_settings(given: dict[str, Any]) -> tuple[Settings, Listening, Scaling]:
+    settings = filled(Settings, given | {"api_keys": _api_keys()})
+    return settings, filled(Listening, given), filled(Scaling, given)
 
 
 def _api_keys() -> tuple[str, ...]:

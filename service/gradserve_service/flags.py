@@ -1,6 +1,6 @@
 """Turns the fields of a settings class into flags that the environment can set too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import Field, fields
 from typing import Any, TypeVar
@@ -38,17 +38,28 @@ def _kind(field: Field[Any]) -> Any:
         return _Bytes()
     if field.name.endswith("_seconds"):
         return _Seconds(0, 1e9, min_open=True)
-    if field.name.startswith("max_"):
+    if field.name.startswith(("max_", "min_")):
         return click.IntRange(min=1)
     if field.name.startswith("tls_"):
         return click.Path(exists=True, dir_okay=False)
     levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
-    return {"port": click.IntRange(0, 65535), "log_level": levels}.get(field.name)
+    return {
+        "port": click.IntRange(0, 65535),
+        "log_level": levels,
+        "ingress": click.Choice(["direct", "proxy"]),
+    }.get(field.name)
 
 
-def flags_for(*classes: Any) -> Callable[[Any], Any]:
+def flags_for(*classes: Any, without: Container[str] = ()) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
-        for field in reversed([each for kind in classes for each in fields(kind) if each.metadata]):
+        for field in reversed(
+            [
+                each
+                for kind in classes
+                for each in fields(kind)
+                if each.metadata and each.name not in without
+            ]
+        ):
             click.option(
                 "--" + field.name.replace("_", "-"),
                 help=field.metadata["help"],

@@ -43,8 +43,13 @@ class Gate:
             drop_tracebacks(error)
             if refusal and not exchange.status:
                 await problem_response(refusal)(scope, receive, exchange.send)
-        # By then the reply has left, so its client does not wait for this.
-        asyncio.get_running_loop().call_soon(self._record, exchange)
+        except asyncio.CancelledError:
+            # That is how Ray tells of a client that has left.
+            exchange.code = "disconnected"
+            raise
+        finally:
+            # By then the reply has left, so its client does not wait for this.
+            asyncio.get_running_loop().call_soon(self._record, exchange)
 
     async def _route(self, exchange: Exchange) -> None:
         scope = exchange.scope

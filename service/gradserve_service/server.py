@@ -4,12 +4,9 @@ import asyncio
 import os
 import signal
 import socket
-import ssl
 import sys
 import threading
 from functools import partial
-from ipaddress import ip_address
-from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
@@ -19,22 +16,21 @@ import uvicorn
 
 from gradserve_service.app import create_app
 from gradserve_service.connections import Connection
+from gradserve_service.exposure import check_exposure, tls_context
 from gradserve_service.logs import log, log_as_json
-from gradserve_service.service import Service, StartError
+from gradserve_service.service import SWITCH_SECONDS, Service, StartError
 from gradserve_service.settings import Listening, Settings
 
 DEVICE_LOST_STATUS = 70
 # For last words: a lost device's to callers and probes, or a drained server's goodbyes.
 LINGER_SECONDS = 2
-# Python's 5 ms, paid each time the loop wants the GIL back, would add up in a probe's answer.
-SWITCH_SECONDS = 0.0005
 
 
 def run(settings: Settings, listening: Listening) -> None:
-    log_as_json(listening.log_level)
+    log_as_json(settings.log_level)
     try:
         check_exposure(settings, listening)
-        tls = _tls_context(listening)
+        tls = tls_context(listening)
         service = Service(settings)
     except StartError as error:
         raise click.ClickException(str(error)) from error
@@ -53,7 +49,7 @@ def run(settings: Settings, listening: Listening) -> None:
         server_header=False,
         proxy_headers=False,
     )
-    _Server(config, service, listening.drain_seconds).run()
+    _Server(config, service, settings.drain_seconds).run()
 
 
 class _Server(uvicorn.Server):
@@ -92,47 +88,3 @@ class _Server(uvicorn.Server):
     def _end(self) -> NoReturn:
         # An ordinary exit would wait for the threads that compile or compute.
         os._exit(DEVICE_LOST_STATUS if self._lifecycle.fault else 0)
-
-
-def check_exposure(settings: Settings, listening: Listening) -> None:
-    if listening.uds:
-        _check_socket_path(listening.uds)
-        return
-    try:
-        found = socket.getaddrinfo(listening.host, None) if listening.host else []
-    except (OSError, UnicodeError) as error:
-        raise StartError(f"cannot listen on {listening.host!r}: {error}") from error
-    is_local = found and all(ip_address(entry[4][0]).is_loopback for entry in found)
-    if not (is_local or settings.api_keys or listening.allow_no_keys):
-        raise StartError(
-            f"anyone who reaches {listening.host!r} could use this server; "
-            "set GRADSERVE_API_KEYS, or pass --allow-no-keys if something else guards it"
-        )
-
-
-def _check_socket_path(path: str) -> None:
-    if not Path(path).parent.is_dir():
-        raise StartError(f"cannot listen on {path}: its folder does not exist")
-    if Path(path).exists() and not Path(path).is_socket():
-        raise StartError(f"cannot listen on {path}: it exists, and is not a socket")
-    # asyncio would take the path over, and leave the server that has it running but unreachable.
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(path) == 0:
-            raise StartError(f"cannot listen on {path}: another server does")
-
-
-def _tls_context(listening: Listening) -> ssl.SSLContext | None:
-    if not listening.tls_cert:
-        if listening.tls_key or listening.tls_client_ca:
-            raise StartError("--tls-key and --tls-client-ca need --tls-cert")
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(listening.tls_cert, listening.tls_key or None, password="")
-        if listening.tls_client_ca:
-            context.load_verify_locations(listening.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        hint = "they must be PEM, with a key that matches and has no password"
-        raise StartError(f"cannot use the --tls files: {error}; {hint}") from error
-    return context

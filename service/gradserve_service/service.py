@@ -24,6 +24,8 @@ from gradserve_service.settings import Settings
 from gradserve_service.store import Store
 
 UPKEEP_SECONDS = 1
+# For the GIL. Python's 5 ms, paid each time the loop wants it back, add up in a probe's answer.
+SWITCH_SECONDS = 0.0005
 # Caches are emptied once they are this many times what was lately needed at once.
 MOST_CACHED = 4
 # A container's limit, under cgroups 2 and 1.
@@ -35,10 +37,11 @@ class StartError(Exception):
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, sharers: int = 1) -> None:
+        """`sharers` is how many services have this machine's memory between them."""
         self._warm_dtypes = _dtypes(settings.warm)
         self.device = device = _working_device(settings.device)
-        self.settings = settings = _with_budgets(settings, device)
+        self.settings = settings = _with_budgets(settings, device, sharers)
         device.limit_memory(settings.max_device_bytes)
         self.pool = BufferPool(device.host_memory, settings.max_host_bytes)
         self.admission, self.executor = Admission(settings), Executor(device.workers)
@@ -48,7 +51,8 @@ class Service:
 
     async def keep_up(self) -> None:
         try:
-            await self._warm_up()
+            if not self.lifecycle.is_warm:
+                await asyncio.to_thread(self.warm_up)
             while True:
                 await asyncio.sleep(min(UPKEEP_SECONDS, self.settings.trim_seconds))
                 await asyncio.to_thread(self.store.expire)
@@ -59,10 +63,10 @@ class Service:
         except DeviceLostError as error:
             self.lifecycle.lose_device(error.detail)
 
-    async def _warm_up(self) -> None:
+    def warm_up(self) -> None:
         start = monotonic()
         try:
-            await asyncio.to_thread(warm, self.device, self._warm_dtypes)
+            warm(self.device, self._warm_dtypes)
         except DeviceLostError:
             raise
         except Exception:
@@ -100,8 +104,8 @@ def _working_device(name: str) -> Device:
     return device
 
 
-def _with_budgets(settings: Settings, device: Device) -> Settings:
-    quarter, free = _machine_memory() // 4, device.free_memory()
+def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
+    quarter, free = _machine_memory() // 4 // sharers, device.free_memory()
     computing = settings.max_device_bytes or (free * 4 // 5 if free else quarter)
     stored = settings.max_store_bytes or computing // 2
     if stored > computing:

@@ -29,6 +29,8 @@ class Settings:
     queue_seconds: float = _setting(10.0, "The longest wait for memory.")
     stall_seconds: float = _setting(30.0, "How long a transfer may barely move.")
     trim_seconds: float = _setting(60.0, "How often to give unneeded cached memory back.")
+    drain_seconds: float = _setting(20.0, "Exit at most this long after SIGTERM.")
+    log_level: str = _setting("info", "debug, info, warning or error.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
 
     @property
@@ -38,7 +40,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Listening:
-    """What only a single server has."""
+    """Where requests come in."""
 
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The port to listen on; 0 takes a free one.")
@@ -49,5 +51,26 @@ class Listening:
     tls_client_ca: str = _setting("", "Admit only clients certified by these PEM authorities.")
     # Longer than clients and proxies keep an idle connection, so that they are the ones to close.
     keep_alive_seconds: float = _setting(75.0, "Close a connection that is idle this long.")
-    drain_seconds: float = _setting(20.0, "Exit at most this long after SIGTERM.")
-    log_level: str = _setting("info", "debug, info, warning or error.")
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What only a cluster has."""
+
+    min_replicas: int = _setting(0, "Never fewer. [default: one for each GPU, or else each node]")
+    max_replicas: int = _setting(0, "Never more. [default: the same]")
+    ingress: str = _setting("direct", "How Ray takes requests in: direct is faster, proxy has TLS.")
+
+    @property
+    def ray_variables(self) -> dict[str, str]:
+        """Serve's processes read these when they start."""
+        common = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
+        if self.ingress == "proxy":
+            return common | {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
+        return common | {
+            "RAY_SERVE_ENABLE_HA_PROXY": "1",
+            # HAProxy takes turns for requests without the header.
+            "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "hdr(x-session-id)",
+            "RAY_SERVE_HAPROXY_TUNE_BUFSIZE": "262144",
+            "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
+        }

@@ -1,0 +1,85 @@
+# gradserve on KubeRay. docs/cluster.md says how to use it.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: gradserve
+spec:
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+      keep_alive_timeout_s: 75
+    applications:
+      - name: gradserve
+        route_prefix: /
+        import_path: gradserve_service.cluster.kuberay:build
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+      template:
+        metadata:
+          labels: &labels
+            app: gradserve
+        spec:
+          containers:
+            - name: head
+              image: &image gradserve-ray
+              resources:
+                limits: {cpu: "2", memory: 8Gi}
+              env: &env
+                - name: GRADSERVE_API_KEYS
+                  valueFrom:
+                    secretKeyRef: {name: gradserve, key: api-keys}
+                - {name: GRADSERVE_HOST, value: 0.0.0.0}
+                - {name: GRADSERVE_DEVICE, value: cuda}
+                - {name: GRADSERVE_MIN_REPLICAS, value: "1"}
+                - {name: GRADSERVE_MAX_REPLICAS, value: "8"}
+                # What `gradserve cluster` sets for its direct ingress.
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM, value: hdr(x-session-id)}
+                - {name: RAY_SERVE_HAPROXY_TUNE_BUFSIZE, value: "262144"}
+                - {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "2"}
+                - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          metadata:
+            labels: *labels
+          spec:
+            containers:
+              - name: worker
+                image: *image
+                resources:
+                  limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
+                env: *env
+---
+# Whoever reaches Ray's dashboard or control ports can run code. Only Ray and its operator may.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: gradserve
+spec:
+  podSelector:
+    matchLabels:
+      app: gradserve
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: 8000
+    - from:
+        - podSelector:
+            matchLabels:
+              app: gradserve
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels:
+              app.kubernetes.io/component: kuberay-operator

@@ -1,0 +1,133 @@
+"""`gradserve cluster` on an existing Ray cluster of two nodes, through each ingress."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+
+import gradserve
+import rigged
+import test_tracing
+from clusters import HEAD, running_cluster, two_nodes
+from gradserve import Client
+from problems import check_reduction, check_set_value, check_topk, reduction_inputs
+from servers import (
+    MIB,
+    assert_own_answer,
+    assert_problem,
+    eventually,
+    gradients,
+    post,
+    tagged,
+    tagged_body,
+)
+
+KEY = "a-key"
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with two_nodes(RIG=str(tmp_path_factory.mktemp("rig"))):
+        yield
+
+
+@pytest.fixture(scope="module", params=["direct", "proxy"])
+def server(request, nodes):
+    flags = [f"--address={HEAD}", f"--ingress={request.param}", "--max-request-bytes=40MiB"]
+    with running_cluster(*flags, GRADSERVE_API_KEYS=KEY) as running:
+        yield running
+
+
+@pytest.fixture
+def http(server):
+    with httpx.Client(
+        base_url=server.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60
+    ) as http:
+        yield http
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url, KEY) as client:
+        yield client
+
+
+def replicas(http, **headers):
+    """As "node/process", of those that answer."""
+    replies = [http.get("/health/ready", headers=headers) for _ in range(40)]
+    return {reply.headers["X-Replica"] for reply in replies if reply.status_code == 200}
+
+
+def test_a_replica_for_each_gpu_and_right_answers_from_both_nodes(http):
+    nodes = set()
+    for tag in range(40):
+        response = post(http, "cumprod", tagged_body(tag), **{"X-Request-ID": f"call {tag}"})
+        assert (gradients(response)["x_grad"] == tagged(tag, 1)[2]).all()
+        assert response.headers["X-Request-ID"] == f"call {tag}"
+        nodes.add(response.headers["X-Replica"].partition("/")[0])
+    assert len(nodes) == len(replicas(http)) == 2
+
+
+def test_the_ops_keys_and_limits_are_a_single_servers(server, http, client):
+    rng = np.random.default_rng(0)
+    for op in ("sum", "mean", "prod", "max", "min", "logsumexp", "frobenius_norm", "p_norm"):
+        check_reduction(client, op, *reduction_inputs(rng, op, (9, 300), [1], "float32"), [1])
+    check_topk(client, rng, (9, 300), 1, 5, "float32", "int64")
+    check_set_value(client, rng, (9, 300), np.s_[::-2, 3:], (297,), "float32")
+    assert_own_answer(client, 1, MIB)
+    with pytest.raises(gradserve.TooLargeError):
+        assert_own_answer(client, 1, 2 * MIB)
+    assert_problem(httpx.get(f"{server.url}/info"), 401, "unauthorized")
+    assert_problem(post(http, "sum", {}), 422, "invalid_argument", "out_grad")
+    assert "gradserve_ready 1.0" in http.get("/metrics").text
+    assert http.get("/docs-assets/swagger-ui.css").status_code == 200
+
+
+def test_each_clients_refs_stay_together(server, http):
+    homes = set()
+    for _ in range(20):
+        with Client(server.url, KEY) as client, client.put(test_tracing.HAZARD) as hazard:
+            kept = client.grad(test_tracing.book, keep=True)(
+                0.0, hazard, client.put(test_tracing.CASH)
+            )
+            assert kept.numpy() == test_tracing.BY_SHIFT
+            (home,) = replicas(http, **{"X-Session-ID": hazard.session})
+            homes.add(home)
+    assert len(homes) == 2
+
+
+def test_a_replica_killed_under_load(server, http, client):
+    before, has_ended, handle = replicas(http), threading.Event(), client.put([1, 2])
+    (home,) = replicas(http, **{"X-Session-ID": handle.session})
+
+    def load(first):
+        for count in range(20_000):
+            assert_own_answer(client, first + count, 5000)
+            if has_ended.is_set():
+                break
+        return count
+
+    with ThreadPoolExecutor(4) as threads:
+        counts = threads.map(load, range(0, 400_000, 100_000))
+        try:
+            assert replicas(http) == before
+            os.kill(int(home.partition("/")[2]), signal.SIGKILL)
+            with pytest.raises(gradserve.UnknownRefError, match="put it again"):
+                client.sum_grad(handle, x_shape=[2, 1], axis=1)
+            eventually(lambda: len(replicas(http) - {home}) == 2)
+        finally:
+            has_ended.set()
+        assert min(counts) > 5
+
+
+def test_a_replica_that_loses_its_device_is_replaced(server, http, client):
+    eventually(lambda: len(replicas(http)) == 2)
+    response = post(http, "cumprod", tagged_body(1, rigged.FAULTS))
+    assert_problem(response, 503, "device_lost")
+    for tag in range(5):
+        assert_own_answer(client, tag)
+    eventually(lambda: len(replicas(http) - {response.headers["X-Replica"]}) == 2)
