@@ -30,8 +30,8 @@ def main():
     write_page(
         options.out / "cluster.md",
         "# A cluster beside a single server",
-        f"Written by `tests/cluster/isolated python -m benchmarks.cluster` on {os.cpu_count()} cores "
-        f"with Ray {version('ray')}. Each is one CPU replica on loopback, and the times are "
+        f"Written by `tests/cluster/isolated python -m benchmarks.cluster` on {os.cpu_count()} "
+        f"cores with Ray {version('ray')}. Each is one CPU replica on loopback, and the times are "
         "milliseconds for [a round trip](../performance.md#the-wire), by the size of one tensor.",
         table(["", *sizes], rows),
     )

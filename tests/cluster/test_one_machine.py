@@ -43,6 +43,10 @@ def test_it_shows_no_control_port_and_ends_cleanly():
     eventually(lambda: not running(), running)
 
 
+def count_replicas():
+    return sum("ServeReplica" in each.info["name"] for each in psutil.process_iter(["name"]))
+
+
 def test_tls_and_scaling_up_through_the_proxy(tmp_path):
     authority, flags = trustme.CA(), ["--ingress=proxy", "--min-replicas=1", "--max-replicas=2"]
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -64,9 +68,7 @@ def test_tls_and_scaling_up_through_the_proxy(tmp_path):
         with ThreadPoolExecutor(24) as threads:
             calls = threads.map(load, range(24))
             try:
-                eventually(
-                    lambda: sum("ServeReplica" in p.name() for p in psutil.process_iter()) == 2
-                )
+                eventually(lambda: count_replicas() == 2)
             finally:
                 has_grown.set()
             list(calls)

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import numpy as np
@@ -58,8 +59,18 @@ def client(server):
 
 def replicas(http, **headers):
     """As "node/process", of those that answer."""
-    replies = [http.get("/health/ready", headers=headers) for _ in range(40)]
-    return {reply.headers["X-Replica"] for reply in replies if reply.status_code == 200}
+    found = set()
+    for _ in range(40):
+        # HAProxy drops idle connections when it reloads.
+        with suppress(httpx.TransportError):
+            if (reply := http.get("/health/ready", headers=headers)).status_code == 200:
+                found.add(reply.headers["X-Replica"])
+    return found
+
+
+@pytest.fixture(autouse=True)
+def both_replicas_answer(http):
+    eventually(lambda: len(replicas(http)) == 2)
 
 
 def test_a_replica_for_each_gpu_and_right_answers_from_both_nodes(http):
@@ -125,7 +136,6 @@ def test_a_replica_killed_under_load(server, http, client):
 
 
 def test_a_replica_that_loses_its_device_is_replaced(server, http, client):
-    eventually(lambda: len(replicas(http)) == 2)
     response = post(http, "cumprod", tagged_body(1, rigged.FAULTS))
     assert_problem(response, 503, "device_lost")
     for tag in range(5):

@@ -219,7 +219,8 @@ def test_the_kernels_take_cuda_tensors_in_place_and_in_stream_order(cupy, dtype,
         torch.zeros(2**20, 4, dtype=dtype, device="cuda"),
         torch.zeros(2**20, 4, dtype=dtype, device="cuda"),
     )
-    gradserve_kernels.cumprod_grad(x, x, axis=1)
+    # Loading a kernel waits for the GPU, so each is used once first.
+    gradserve_kernels.cumprod_grad(x.add_(0), x, axis=1)
     monkeypatch.setattr("gradserve_kernels.cuda.runtime.cupy.empty", None)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
