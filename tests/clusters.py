@@ -13,12 +13,15 @@ from servers import COMMAND, ROOT, Server, eventually
 HEAD = "127.0.0.1:6379"
 
 
+def check_isolated():
+    names = [name for _, name in socket.if_nameindex()]
+    assert names == ["lo"], "run it as `make test-cluster` does"
+
+
 @contextmanager
 def _process(command, env, says):
     """Yields it and its log, once that says so."""
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], (
-        "run it as `make test-cluster` does"
-    )
+    check_isolated()
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         path = Path(log.name)
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | env)
@@ -36,7 +39,10 @@ def _process(command, env, says):
 @contextmanager
 def two_nodes(**env):
     """Each declares a GPU that it does not have. Their workers are rigged; see rigged.py."""
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=2"]
+    ray = [sys.executable, "-m", "ray.scripts.scripts"]
+    check_isolated()
+    subprocess.run([*ray, "get-auth-token", "--generate"], check=True, capture_output=True)
+    start = [*ray, "start", "--block", "--num-cpus=2"]
     start += ["--num-gpus=1", "--object-store-memory=500000000", "--disable-usage-stats"]
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     env |= {

@@ -23,7 +23,7 @@ class Destination:
     ) -> None:
         self.name, self._arguments = url, (url, api_key, timeout, tls)
         self.socket_path = url.removeprefix(UNIX) if url.startswith(UNIX) else None
-        self._base = base = _base_url("http://localhost" if self.socket_path else url)
+        base = _base_url("http://localhost" if self.socket_path else url)
         # Gradients barely compress, so a proxy should not try.
         self._headers = [(b"Host", base.netloc), (b"Accept-Encoding", b"identity")]
         # Or Ray would read a whole body ahead, before the server could admit or refuse it.

@@ -8,7 +8,7 @@ DELAY_SECONDS = 0.5
 
 class Progress:
     def __init__(self, call: Call, shown: bool) -> None:
-        self._body, self._bar = call.body, None
+        self._bar = None
         if shown and call.body:
             from tqdm.auto import tqdm
 

@@ -154,6 +154,7 @@ def _fake_forward(inputs: list[Any], recipe: str) -> list[Any]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
     tensors, ctx.recipe = inputs
     operation = _read(ctx.recipe)
+    # The recipe only names them, and the caller may let go of them before the backward.
     ctx.alive = [registry.find(key) for key in (operation.engine, operation.graph) if key]
     if not operation.reads_inputs:
         tensors = [each.new_empty(()).expand(each.shape) for each in tensors]

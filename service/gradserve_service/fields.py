@@ -1,29 +1,27 @@
 """Reads the fields of one request: options, and tensors in any of their forms."""
 
 import math
-import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import anyio
-import anyio.from_thread
-import anyio.to_process
 import msgspec
 import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import NAMES, SPELLINGS, DType, check_shape, unsupported_dtype, widest
-from gradserve_core.errors import InvalidArgumentError, TooLargeError, quote
-from gradserve_core.operands import NON_FINITE, from_numbers
+from gradserve_core.errors import InvalidArgumentError, TooLargeError
 from gradserve_kernels.job import Array
 from gradserve_service.encodings import Encoding, Json
+from gradserve_service.values import (
+    MOST_IN_PROCESS,
+    TENSOR_LAYOUT,
+    UNREADABLE,
+    decode_field,
+    read_numbers,
+)
 
-TENSOR_LAYOUT = 'a tensor is {"dtype": "float32", "shape": [2, 3], "data": bytes or numbers}'
-UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
 ABSENT = Raw()
-# Decoding more than this at once would hold the GIL, and so every request, for too long.
-MOST_IN_PROCESS = 256 * 1024
 
 
 class _TensorMap(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,7 +62,7 @@ class FieldReader:
         if len(raw) > MOST_IN_PROCESS:
             detail = f"{field}{part} has {len(raw):,} bytes; the most is {MOST_IN_PROCESS:,}"
             raise TooLargeError(detail, field)
-        return _decode(self.encoding, field, raw, kind, part)
+        return decode_field(self.encoding, field, raw, kind, part)
 
     def tensors(self, given: Mapping[str, Raw]) -> dict[str, NDArray[Any]]:
         """Bare numbers take the widest dtype of the typed tensors but `indices` and `out`."""
@@ -85,7 +83,7 @@ class FieldReader:
         return tensors
 
     def _typed(self, field: str, raw: Raw) -> NDArray[Any]:
-        parts: _TensorMap = _decode(self.encoding, field, raw, _TensorMap)
+        parts: _TensorMap = decode_field(self.encoding, field, raw, _TensorMap)
         name = self.option(field, parts.dtype, str, "'s dtype") if len(parts.dtype) else None
         if name is not None and name not in SPELLINGS:
             raise unsupported_dtype(field, name)
@@ -114,11 +112,7 @@ class FieldReader:
         self._left -= len(raw)
         if self._left < 0:
             raise _too_many_numbers(self._limit, field)
-        if len(raw) <= MOST_IN_PROCESS:
-            array = _read_numbers(self.encoding, field, raw, dtype)
-        else:
-            # A body with this much in it is decoded on one of AnyIO's threads.
-            array = anyio.from_thread.run(_read_in_helper, self.encoding, field, bytes(raw), dtype)
+        array = read_numbers(self.encoding, field, raw, dtype)
         self.decoded_bytes += array.nbytes
         return array
 
@@ -126,10 +120,8 @@ class FieldReader:
         self, field: str, ref: str, dtype: str | None, shape: list[int] | None
     ) -> NDArray[Any]:
         array: NDArray[Any] = self._find(ref, field)
-        if SPELLINGS.get(dtype or "", array.dtype) != array.dtype or shape not in (
-            None,
-            [*array.shape],
-        ):
+        has_other_dtype = dtype is not None and SPELLINGS[dtype] != array.dtype
+        if has_other_dtype or shape not in (None, [*array.shape]):
             detail = f"{field}'s ref is of {NAMES[array.dtype]} {list(array.shape)}; give it alone"
             raise InvalidArgumentError(detail, field)
         self.residents.add(id(array))
@@ -139,38 +131,6 @@ class FieldReader:
 def _too_many_numbers(limit: int, field: str | None = None) -> TooLargeError:
     detail = f"number lists may take {limit:,} bytes in all; send {field or 'tensors'} as bytes"
     return TooLargeError(detail, field)
-
-
-async def _read_in_helper(*arguments: Any) -> NDArray[Any]:
-    # One at a time, since no claim counts the Python objects that the numbers first become.
-    anyio.to_process.current_default_process_limiter().total_tokens = 1
-    try:
-        return await anyio.to_process.run_sync(_as_helper, *arguments)
-    except anyio.BrokenWorkerProcess as error:
-        raise MemoryError("the process that reads number lists was ended") from error
-
-
-def _as_helper(*arguments: Any) -> NDArray[Any]:
-    # A supervisor may signal the whole group. This process ends when the server's pipe closes.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    return _read_numbers(*arguments)
-
-
-def _read_numbers(encoding: Encoding, field: str, raw: Raw | bytes, dtype: DType) -> NDArray[Any]:
-    numbers = _decode(encoding, field, raw, Any)
-    if isinstance(numbers, str) and numbers not in NON_FINITE:
-        raise InvalidArgumentError(f"{field} is text, {quote(numbers)}; {TENSOR_LAYOUT}", field)
-    return from_numbers(field, numbers, dtype)
-
-
-def _decode(encoding: Encoding, field: str, raw: Raw | bytes, kind: Any, part: str = "") -> Any:
-    try:
-        return encoding.decode(raw, kind)
-    except UNREADABLE as error:
-        detail = f"{field}{part} cannot be read: {str(error)[:120]}"
-        hint = "" if kind is Any else f"; {TENSOR_LAYOUT}"
-        raise InvalidArgumentError(detail + hint, field) from error
 
 
 def _view(field: str, dtype: DType, shape: list[int], data: memoryview) -> NDArray[Any]:

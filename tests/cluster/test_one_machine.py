@@ -12,7 +12,7 @@ import pytest
 import trustme
 import yaml
 
-from clusters import running_cluster
+from clusters import check_isolated, running_cluster
 from gradserve import Client
 from gradserve_service.settings import Scaling
 from servers import COMMAND, ROOT, assert_own_answer, eventually
@@ -84,7 +84,7 @@ def test_tls_and_scaling_up_through_the_proxy(tmp_path):
     ],
 )
 def test_a_bad_setting_is_named(flags, says):
-    assert list(psutil.net_if_addrs()) == ["lo"]
+    check_isolated()
     done = subprocess.run(
         [*COMMAND, "cluster", *flags.split()], capture_output=True, text=True, timeout=120
     )
@@ -92,7 +92,7 @@ def test_a_bad_setting_is_named(flags, says):
 
 
 def test_the_manifest_builds_the_commands_application():
-    assert list(psutil.net_if_addrs()) == ["lo"]
+    check_isolated()
     service, _ = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
     (head,) = service["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
     env = {each["name"]: each.get("value", "a-key") for each in head["env"]}

@@ -94,6 +94,8 @@ def test_the_ops_keys_and_limits_are_a_single_servers(server, http, client):
         assert_own_answer(client, 1, 2 * MIB)
     assert_problem(httpx.get(f"{server.url}/info"), 401, "unauthorized")
     assert_problem(post(http, "sum", {}), 422, "invalid_argument", "out_grad")
+    long_list = {"out_grad": [2] * 200_000, "x_shape": [200_000, 1], "axis": 1}
+    assert http.post("/grad/sum", json=long_list).json()["x_grad"]["data"] == long_list["out_grad"]
     assert "gradserve_ready 1.0" in http.get("/metrics").text
     assert http.get("/docs-assets/swagger-ui.css").status_code == 200
 
