@@ -16,6 +16,8 @@ spec:
         import_path: gradserve_service.cluster.kuberay:build
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:
@@ -36,12 +38,14 @@ spec:
                     secretKeyRef: {name: gradserve, key: api-keys}
                 - {name: GRADSERVE_HOST, value: 0.0.0.0}
                 - {name: GRADSERVE_DEVICE, value: cuda}
+                # Each change of scale loses most resident tensors. Make these equal if you use any.
                 - {name: GRADSERVE_MIN_REPLICAS, value: "1"}
                 - {name: GRADSERVE_MAX_REPLICAS, value: "8"}
                 # What `gradserve cluster` sets for its direct ingress.
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM, value: hdr(x-session-id)}
                 - {name: RAY_SERVE_HAPROXY_TUNE_BUFSIZE, value: "262144"}
+                - {name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S, value: "75"}
                 - {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "2"}
                 - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}

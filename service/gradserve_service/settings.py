@@ -60,17 +60,3 @@ class Scaling:
     min_replicas: int = _setting(0, "Never fewer. [default: one for each GPU, or else each node]")
     max_replicas: int = _setting(0, "Never more. [default: the same]")
     ingress: str = _setting("direct", "How Ray takes requests in: direct is faster, proxy has TLS.")
-
-    @property
-    def ray_variables(self) -> dict[str, str]:
-        """Serve's processes read these when they start."""
-        common = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
-        if self.ingress == "proxy":
-            return common | {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
-        return common | {
-            "RAY_SERVE_ENABLE_HA_PROXY": "1",
-            # HAProxy takes turns for requests without the header.
-            "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "hdr(x-session-id)",
-            "RAY_SERVE_HAPROXY_TUNE_BUFSIZE": "262144",
-            "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
-        }

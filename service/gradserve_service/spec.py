@@ -23,6 +23,8 @@ DESCRIPTION = """Exact gradients from GPU kernels.
 Each `POST /grad/{op}` takes one map of arguments and returns one map of gradients, in msgpack or
 JSON. `POST /grad` runs a whole graph, and `/tensors` keeps tensors on the server. Open one below
 and press Execute to run its example.
+
+Send one random `X-Session-ID` with all requests that make or use refs: a cluster routes by it.
 """
 UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
 _OF_REFS = (errors.UnauthorizedError, errors.UnknownRefError)

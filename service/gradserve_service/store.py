@@ -93,7 +93,8 @@ class Store:
             raise UnknownRefError(
                 f"the server does not hold {field or 'the tensor'}, ref {quote(ref)}: it was "
                 f"freed, went unused for {self._settings.ttl_seconds:g} seconds, was made with "
-                "another key, or was lost when a server ended; put it again",
+                "another key, or was lost when a server ended; put it again. In a cluster, a "
+                "request's refs must also all come from its own X-Session-ID, or one client",
                 field,
             )
         return entry

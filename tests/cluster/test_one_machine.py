@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,11 +15,20 @@ import yaml
 
 from clusters import check_isolated, running_cluster
 from gradserve import Client
-from gradserve_service.settings import Scaling
-from servers import COMMAND, ROOT, assert_own_answer, eventually
+from gradserve_service.cluster.variables import BY_INGRESS
+from servers import (
+    COMMAND,
+    ROOT,
+    answer_on,
+    assert_own_answer,
+    eventually,
+    gradients,
+    tagged,
+    tagged_body,
+)
 
 
-def test_it_shows_no_control_port_and_ends_cleanly():
+def test_it_shows_no_control_port_and_drains():
     before = set(psutil.pids())
     with running_cluster() as server:
         assert_own_answer(Client(server.url), 1)
@@ -31,6 +41,13 @@ def test_it_shows_no_control_port_and_ends_cleanly():
         owners = sorted(psutil.Process(each.pid).name().split(":")[2] for each in wide)
         assert owners == ["HAProxyManager", "ServeReplica"]
         assert httpx.get("http://127.0.0.1:9101/metrics").status_code == 401
+        with server.begin("cumprod", body := tagged_body(2), 100_000) as uploading:
+            server.await_metrics({"in_flight": 1})
+            server.process.terminate()
+            time.sleep(3)
+            uploading.sendall(body[100_000:])
+            assert (gradients(answer_on(uploading))["x_grad"] == tagged(2, 1)[2]).all()
+        server.process.wait(120)
     assert server.process.returncode == 0
 
     def running():
@@ -78,6 +95,7 @@ def test_tls_and_scaling_up_through_the_proxy(tmp_path):
     ("flags", "says"),
     [
         ("--host=192.0.2.1", "--allow-no-keys"),
+        ("--min-replicas=9999", "this machine has"),
         ("--port=0", "--port"),
         ("--min-replicas=3 --max-replicas=2", "--max-replicas is 2"),
         ("--device=cuda:1", "Ray picks"),
@@ -96,7 +114,7 @@ def test_the_manifest_builds_the_commands_application():
     service, _ = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
     (head,) = service["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
     env = {each["name"]: each.get("value", "a-key") for each in head["env"]}
-    assert env.items() >= Scaling().ray_variables.items()
+    assert env.items() >= BY_INGRESS["direct"].items()
     code = f"""
 import ray, yaml
 from ray import serve

@@ -23,16 +23,19 @@ def check_scaling(settings: Settings, scaling: Scaling) -> None:
         raise StartError(f"--min-replicas is {scaling.min_replicas}, but --max-replicas is {most}")
 
 
-def application(settings: Settings, scaling: Scaling) -> Any:
+def application(settings: Settings, scaling: Scaling, may_grow: bool = True) -> Any:
+    """`may_grow` says that Ray may get more nodes, so that replicas can wait for them."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(each.get("GPU", 0) for each in nodes))
     uses_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
+    kind = "GPU" if uses_gpus else "CPU"
     room = gpus if uses_gpus else sum(each.get("CPU", 0) >= 1 for each in nodes)
     if not (room or scaling.max_replicas):
-        kind = "GPU" if uses_gpus else "CPU"
         raise StartError(f"Ray has no {kind}; if it can add nodes, give --max-replicas")
     most = scaling.max_replicas or max(room, scaling.min_replicas)
     least = scaling.min_replicas or max(1, min(room, most))
+    if not may_grow and least > (count := int(sum(each.get(kind, 0) for each in nodes))):
+        raise StartError(f"{least} replicas need a {kind} each, and this machine has {count}")
 
     is_proxied = scaling.ingress == "proxy"
     deployment = serve.deployment(

@@ -7,20 +7,17 @@ from typing import Any
 
 import click
 
+from gradserve_service.cluster.variables import BY_INGRESS, ON_LOOPBACK
 from gradserve_service.exposure import check_exposure, tls_context
 from gradserve_service.logs import log, log_as_json
 from gradserve_service.service import StartError
 from gradserve_service.settings import Listening, Scaling, Settings
 
-# Despite its name, this keeps a Ray of one machine on loopback on every system.
-_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
 
 def run(settings: Settings, listening: Listening, scaling: Scaling, address: str | None) -> None:
     log_as_json(settings.log_level)
-    # Ray reads all these as it is imported.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ |= scaling.ray_variables | ({} if address else _ON_LOOPBACK)
+    os.environ |= BY_INGRESS[scaling.ingress] | ({} if address else ON_LOOPBACK)
     import ray
     from ray import serve
 
@@ -30,7 +27,7 @@ def run(settings: Settings, listening: Listening, scaling: Scaling, address: str
         check_scaling(settings, scaling)
         http_options = _http_options(settings, listening, scaling)
         own = {} if address else {"include_dashboard": False}
-        ray.init(address or "local", runtime_env={"env_vars": scaling.ray_variables}, **own)
+        ray.init(address or "local", runtime_env={"env_vars": BY_INGRESS[scaling.ingress]}, **own)
         if serve.status().proxies:
             raise StartError(
                 "Serve already runs there, with its own settings; see `serve shutdown`"
@@ -38,8 +35,8 @@ def run(settings: Settings, listening: Listening, scaling: Scaling, address: str
         machines = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
         if len(machines) > 1 and scaling.ingress == "direct" and listening.host != "0.0.0.0":
             raise StartError("across machines the direct ingress needs --host 0.0.0.0")
-        app = application(settings, scaling)
-    except (StartError, ConnectionError) as error:
+        app = application(settings, scaling, may_grow=bool(address))
+    except (StartError, ConnectionError, ray.exceptions.RayError) as error:
         raise click.ClickException(str(error)) from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -53,6 +50,8 @@ def run(settings: Settings, listening: Listening, scaling: Scaling, address: str
     except RuntimeError as error:
         raise click.ClickException(f"the replicas did not start: {error}") from error
     finally:
+        # By itself, shutting down would stop the ingress before the replicas have drained.
+        serve.delete(NAME)
         serve.shutdown()
 
 

@@ -18,8 +18,9 @@ class Replica:
         log_as_json(settings.log_level)
         sys.setswitchinterval(SWITCH_SECONDS)
         node, self._is_proxied = ray.get_runtime_context().get_node_id(), is_proxied
-        gpus = {n["NodeID"]: n["Resources"].get("GPU", 0) for n in ray.nodes() if n["Alive"]}
-        sharers = gpus[node] if ray.get_gpu_ids() else most_replicas / len(gpus)
+        usable = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+        gpus = {each["NodeID"]: each["Resources"].get("GPU", 0) for each in usable}
+        sharers = gpus[node] if ray.get_gpu_ids() else most_replicas / len(usable)
         self._service = Service(settings, math.ceil(sharers))
         # Ray sends requests as soon as this returns.
         self._service.warm_up()
