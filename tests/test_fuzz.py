@@ -19,7 +19,9 @@ CHECKS = [
 
 
 def run(folder, *arguments):
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    # Through a shell that stays, or libFuzzer would take this process's peak memory for its own.
+    command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     print(done.stdout[-6000:], done.stderr[-3000:])
     assert done.returncode == 0
     return done

@@ -4,7 +4,7 @@
 #include "grid.cuh"
 #include "team.cuh"
 
-constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64, STACK_DEPTH = 2;
+constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64;
 constexpr int PACKET = 4;
 
 // plan.py breaks each instruction into one or two of these. From TAKE on they have an operand.
@@ -81,7 +81,7 @@ template <class T> struct alignas(sizeof(T) < 4 ? PACKET * sizeof(T) : VECTOR_BY
 
 // A thread's share of a warp's elements, in the type M that they are computed in.
 template <class M> struct Machine {
-  static constexpr int SIZE = 64 / sizeof(M);
+  static constexpr int SIZE = 64 / sizeof(M), STACK_DEPTH = 2;
   const Program& program;
   int64 first;
   // Whether the warp has all its elements.
