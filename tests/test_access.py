@@ -1,9 +1,12 @@
 """Keys, where a server may listen, and TLS."""
 
 import asyncio
+import json
 import os
+import re
 import ssl
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -17,6 +20,7 @@ from gradserve_service.settings import Listening, Settings
 from servers import (
     COMMAND,
     MIB,
+    ROOT,
     answer_on,
     assert_own_answer,
     assert_problem,
@@ -88,13 +92,35 @@ def test_beyond_loopback_needs_keys_or_the_flag():
         check_exposure(Settings(), Listening(host))
 
 
+def certify(folder):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    issued.private_key_pem.write_to_path(folder / "key.pem")
+    return authority
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_the_images_health_check(tmp_path, has_tls):
+    (line,) = re.findall(r'CMD (\["python".*)', (ROOT / "Dockerfile").read_text())
+    settings = {"GRADSERVE_API_KEYS": "a-key-that-the-check-lacks"}
+    if has_tls:
+        certify(tmp_path)
+        settings |= {f"GRADSERVE_TLS_{n.upper()}": f"{tmp_path}/{n}.pem" for n in ("cert", "key")}
+
+    def is_healthy():
+        env = os.environ | settings | {"GRADSERVE_PORT": str(httpx.URL(server.url).port)}
+        return not subprocess.run([sys.executable, *json.loads(line)[1:]], env=env).returncode
+
+    with running_server("--device=cpu", env=settings) as server:
+        eventually(is_healthy)
+    assert not is_healthy()
+
+
 @pytest.mark.parametrize("is_mutual", [False, True])
 def test_tls(tmp_path, is_mutual):
-    authority, trusted = trustme.CA(), tmp_path / "ca.pem"
-    authority.cert_pem.write_to_path(trusted)
-    issued = authority.issue_cert("127.0.0.1")
-    issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
-    issued.private_key_pem.write_to_path(tmp_path / "key.pem")
+    authority, trusted = certify(tmp_path), tmp_path / "ca.pem"
     flags = [f"--tls-cert={tmp_path}/cert.pem", f"--tls-key={tmp_path}/key.pem"]
     tls, untrusted = trusted, None
     if is_mutual:
