@@ -52,6 +52,7 @@ CASES = {
     "masks": lambda x, y: np.where((x > 0) & ~(y <= 1) | (x == y), x, 2 * y) + (x < 0) * y,
     "a mask's sum": lambda x, y: x / np.sum(y >= 1) + np.where(ROW > 0, x, y) * np.mean(x != 0),
     "constants": lambda x, y: ROW * x + [1, 2, 3, 4] * y + np.arange(4, dtype="u1") * x,
+    "long integers": lambda x, y: x * 10**20 / 2**64 + np.clip(y, None, 2**63) + (y > -(2**70)),
     "reductions": lambda x, y: x.sum(0) * y.mean() + np.prod(x, axis=0) + x.max() - np.amin(y, 0),
     "keepdims": lambda x, y: x / np.sum(y, (-1,), keepdims=True) + np.sum(x, axis=()),
     "spread": lambda x, y: x.var(1, ddof=1) + np.std(y),
@@ -82,6 +83,7 @@ CASES = {
     ),
     "topk": lambda x, y: math.prod(functions.topk(x, 2)) + functions.topk(y, 2, largest=False)[0],
     "set_value": lambda x, y: functions.set_value(x, np.s_[::-2, 1:], y[0, 1:]) * x,
+    "a long integer set": lambda x, y: functions.set_value(x, 0, 10**20) / 2**66 * y,
     "one unused": lambda x, y: x,
 }
 
@@ -218,6 +220,7 @@ def into_an_element(x):
         (into_a_view, "view"),
         (into_an_element, "np.stack"),
         (lambda x: round(x.sum()), "round"),
+        (lambda x: x.astype("i8") + 2**63, "over 63 bits"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, says):

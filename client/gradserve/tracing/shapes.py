@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradserve.tracing.arithmetic import astype
-from gradserve.tracing.steps import NUMBERS, lift, list_step, operands, rule_for, stand_in, step
+from gradserve.tracing.steps import lift, list_step, operand, operands, rule_for, stand_in, step
 from gradserve.tracing.values import RULES, Traced
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import InvalidArgumentError, TraceError
@@ -75,7 +75,7 @@ def get_item(x: Any, index: Any) -> Traced:
 @rule_for("setitem")
 def set_value(x: Any, index: Any, value: Any) -> Traced:
     x = lift(x)
-    value = value if type(value) in NUMBERS else lift(value)
+    value = operand(value, x.dtype)
     return step("set_value", x.shape, x.dtype, x=x, value=value, **_lists(index, x.shape))
 
 

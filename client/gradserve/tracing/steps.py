@@ -67,9 +67,20 @@ def operands(*values: Any) -> tuple[list[Any], DType]:
         # The wire has no complex number and no small integer, so those go in the result's dtype.
         if type(each) is complex or (type(each) is np.ndarray and _is_small_integer(each.dtype)):
             given[place] = lift(np.asarray(each, dtype))
-        elif type(each) not in NUMBERS:
-            given[place] = lift(each)
+        else:
+            given[place] = operand(each, dtype)
     return given, dtype
+
+
+def operand(value: Any, dtype: DType) -> Any:
+    """A traced value, or a number that the wire can carry, for a step that computes in `dtype`."""
+    if type(value) not in NUMBERS:
+        return lift(value)
+    if type(value) is not int or -(2**63) <= value < 2**63:
+        return value
+    if dtype in INTEGERS:
+        raise TraceError(f"an integer of over 63 bits does not fit {dtype}; use a float")
+    return float(value)
 
 
 def elementwise(op: str, *values: Any, floating: bool = False, mask: bool = False) -> Traced:
