@@ -3,12 +3,15 @@
 import json
 import pickle
 
+import click
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 from click.testing import CliRunner
 
+from gradserve.commands.arguments import flags_of
+from gradserve_core.gradients import Gradients
 from gradserve_service.cli import main
 
 X, OUT_GRAD = np.array([[3, 0, 5, 2], [1, 2, 1, 1]], "f4"), np.array([[1, 2, 3, 4], [1] * 4], "f4")
@@ -34,6 +37,15 @@ def test_info_and_every_ops_help(run):
     for op in json.loads(run("info"))["ops"]:
         assert "--out-grad" in run(f"grad {op} --help")
         assert "--max-ulps" in run(f"compare {op} --help")
+
+
+def test_a_new_ops_flags_follow_its_signature(monkeypatch):
+    def roll_grad(self, out_grad, *, shift: int = 1, wraps: bool = True, back: bool = False): ...
+
+    monkeypatch.setattr(Gradients, "roll_grad", roll_grad, raising=False)
+    command = click.Command("roll", params=flags_of("roll"))
+    found = command.make_context("roll", ["--shift", "2", "--back"]).params
+    assert (found["shift"], found["wraps"], found["back"]) == (2, None, True)
 
 
 def test_each_kind_of_file(run):

@@ -17,7 +17,6 @@ OPS = sorted(
     for name in vars(Gradients)
     if name.endswith("_grad") and name[0] != "_"
 )
-TENSORS = ("x", "indices", "out_grad")
 
 
 def integers(text: str) -> list[int]:
@@ -64,11 +63,21 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "porder": (float, "The norm's order; inf and -inf work."),
     "epsilon": (float, "Added to the norm."),
 }
+# By annotation, for an option that is not listed above.
+_PLAIN_KINDS = {int: click.INT, float: click.FLOAT, str: click.STRING, bool: click.BOOL}
 
 
 def _parameters(op: str) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(getattr(Gradients, f"{op}_grad")).parameters
     return {name: each for name, each in parameters.items() if name not in ("self", "into", "keep")}
+
+
+TENSORS = {
+    name
+    for op in OPS
+    for name, each in _parameters(op).items()
+    if each.kind is not each.KEYWORD_ONLY and name not in _KINDS
+}
 
 
 def flag(name: str) -> str:
@@ -96,8 +105,12 @@ def flags_of(op: str) -> list[click.Parameter]:
                     metavar=name.upper(),
                 )
             )
-        else:
+        elif parameters[name].default is False:
             flags.append(click.Option([flag(name)], is_flag=True))
+        else:
+            plain = _PLAIN_KINDS[parameters[name].annotation]
+            is_required = parameters[name].default is inspect.Parameter.empty
+            flags.append(click.Option([flag(name)], type=plain, required=is_required))
     return flags
 
 
