@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import socket
 import ssl
 import subprocess
 import sys
@@ -43,9 +44,14 @@ def guarded():
 def failed_start(*flags, **env):
     command = [*COMMAND, "serve", "--device=cpu", "--warm=none", *flags]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, timeout=120)
-    assert done.returncode
+    assert done.returncode in (1, 2)
     assert b"Traceback" not in done.stderr
     return done.stderr.decode()
+
+
+def test_a_port_that_is_taken_ends_the_start():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in failed_start(f"--port={taken.getsockname()[1]}")
 
 
 def test_each_key_works_and_none_is_logged(guarded):

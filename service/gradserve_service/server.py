@@ -68,6 +68,13 @@ class _Server(uvicorn.Server):
         elif sig == signal.SIGINT:
             self._end()
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            await super().startup(sockets)
+        except SystemExit:
+            # uvicorn has logged why. An ordinary exit would first finish the warm-up.
+            os._exit(1)
+
     async def on_tick(self, counter: int) -> bool:
         if self._lifecycle.fault:
             await asyncio.sleep(min(LINGER_SECONDS, self._drain_seconds))
