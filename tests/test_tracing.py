@@ -84,6 +84,9 @@ CASES = {
     "topk": lambda x, y: math.prod(functions.topk(x, 2)) + functions.topk(y, 2, largest=False)[0],
     "set_value": lambda x, y: functions.set_value(x, np.s_[::-2, 1:], y[0, 1:]) * x,
     "a long integer set": lambda x, y: functions.set_value(x, 0, 10**20) / 2**66 * y,
+    "a mask set": lambda x, y: functions.set_value(x > 9, np.s_[:2], (y * (x > 0) / 4)[:2]) * x,
+    "a result's dtype": lambda x, y: np.mean(9 * y, 0, int) * x + np.sum(x, 0, bool) * y,
+    "flat scans": lambda x, y: functions.cumsum(x, None, reverse=True) * y.ravel(),
     "one unused": lambda x, y: x,
 }
 
@@ -219,6 +222,10 @@ def into_an_element(x):
         (into_an_array, "into a NumPy array"),
         (into_a_view, "view"),
         (into_an_element, "np.stack"),
+        (lambda x: np.add(total := np.zeros(()), x.sum(), out=total), "into a NumPy array"),
+        (lambda x: setattr(x, "shape", (4, 3)), r"setting \.shape"),
+        (lambda x: setattr(x, "flat", 0), r"setting \.flat"),
+        (lambda x: Y.dot(x.T), "@ for X.dot"),
         (lambda x: round(x.sum()), "round"),
         (lambda x: x.astype("i8") + 2**63, "over 63 bits"),
     ],

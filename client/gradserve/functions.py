@@ -13,12 +13,12 @@ from gradserve_core.dtypes import promote
 __all__ = ["cumprod", "cumsum", "logsumexp", "set_value", "sigmoid", "softmax", "topk"]
 
 
-def cumprod(x: Any, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Any:
+def cumprod(x: Any, axis: int | None, *, exclusive: bool = False, reverse: bool = False) -> Any:
     """`exclusive` leaves each element out of its own product; `reverse` starts from the far end."""
     return _scan("cumprod", 1, x, axis, exclusive, reverse)
 
 
-def cumsum(x: Any, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Any:
+def cumsum(x: Any, axis: int | None, *, exclusive: bool = False, reverse: bool = False) -> Any:
     """`exclusive` leaves each element out of its own sum; `reverse` starts from the far end."""
     return _scan("cumsum", 0, x, axis, exclusive, reverse)
 
@@ -30,7 +30,7 @@ def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     shift = np.nan_to_num(np.max(_floating(x), axis, keepdims=True, initial=-np.inf), True, 0, 0, 0)
     with np.errstate(divide="ignore"):
         result = np.log(np.sum(np.exp(x - shift), axis, keepdims=True)) + shift
-    return result if keepdims else np.squeeze(result, axis)
+    return result if keepdims else np.squeeze(result, axis)[()]
 
 
 def sigmoid(x: Any) -> Any:
@@ -79,10 +79,11 @@ def _floating(x: Any) -> Any:
     return np.asarray(x, promote(np.asarray(x).dtype, 1.0))
 
 
-def _scan(op: str, identity: int, x: Any, axis: int, exclusive: bool, reverse: bool) -> Any:
+def _scan(op: str, identity: int, x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
     if isinstance(x, Symbolic):
         return reductions.scan(op, x, axis, exclusive=exclusive, reverse=reverse)
-    rows = np.moveaxis(np.asarray(x), axis, 0)[:: -1 if reverse else 1]
+    x, axis = np.ravel(x) if axis is None or not np.ndim(x) else np.asarray(x), axis or 0
+    rows = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
     if exclusive:
         rows = np.concatenate([np.full_like(rows[:1], identity), rows[:-1]])
     return np.moveaxis(getattr(np, op)(rows, 0)[:: -1 if reverse else 1], 0, axis)

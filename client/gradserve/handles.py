@@ -18,19 +18,19 @@ class Handle(Findable, Symbolic):
     """
 
     def __init__(self, perform: Callable[[Call], Any], session: str, described: Any) -> None:
-        self._perform, self.session = perform, session
+        super().__init__(tuple(described["shape"]), SPELLINGS[described["dtype"]])
+        self._perform, self._session = perform, session
         self.ref: str = described["ref"]
-        self.shape, self.dtype = tuple(described["shape"]), SPELLINGS[described["dtype"]]
 
     def numpy(self) -> Any:
         """Downloads it."""
         return self._perform(
-            Call("GET", f"tensors/{self.ref}", session=self.session, pick=np.asarray)
+            Call("GET", f"tensors/{self.ref}", session=self._session, pick=np.asarray)
         )
 
     def free(self) -> Any:
         """Does nothing if the server no longer has it."""
-        return self._perform(Call("DELETE", f"tensors/{self.ref}", session=self.session))
+        return self._perform(Call("DELETE", f"tensors/{self.ref}", session=self._session))
 
     def __enter__(self) -> Self:
         return self

@@ -27,6 +27,9 @@ class Offload(OffloadBase):
     def _dtype_name(self, value: Any) -> str:
         return str(value.dtype.name) if isinstance(value, jax.Array) else ""
 
+    def _tensor(self, x: Any) -> Any:
+        return jnp.asarray(x)
+
     def _as_int32(self, mask: Any) -> Any:
         return mask.astype(jnp.int32)
 
@@ -43,7 +46,6 @@ class Offload(OffloadBase):
         ]
 
     def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
-        inputs = tuple(map(jnp.asarray, inputs))
         call = _Call(operation, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs])
         differentiable = jax.custom_vjp(call.forward)
         differentiable.defvjp(call.forward_and_save, call.backward, symbolic_zeros=True)
@@ -91,7 +93,7 @@ class _Call:
             return _Jax().forward(self._operation, inputs)
         dtype = jax.dtypes.canonicalize_dtype(self._function.dtype)
         return self._outside(
-            self._run_graph, [jax.ShapeDtypeStruct(self._function.shape, dtype)], *inputs
+            self._run_forward, [jax.ShapeDtypeStruct(self._function.shape, dtype)], *inputs
         )
 
     def forward_and_save(self, *primals: Any) -> tuple[list[Any], Any]:
@@ -113,7 +115,7 @@ class _Call:
         conjugates = (grad.conj() for grad in grads)
         return tuple(next(conjugates) if is_wanted else None for is_wanted in wanted)
 
-    def _run_graph(self, batch: Shape, *tensors: Any) -> list[Any]:
+    def _run_forward(self, batch: Shape, *tensors: Any) -> list[Any]:
         assert self._function is not None
         return [self._function.forward(self._engine, tensors, batch)]
 

@@ -148,7 +148,7 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         into: Mapping[str, Any] = {},
     ) -> Any:
         """Refs are made where the ones that are used live, which a cluster knows by the session."""
-        sessions = [each.session for each in tensors if isinstance(each, Handle)]
+        sessions = [each._session for each in tensors if isinstance(each, Handle)]
         session = sessions[0] if sessions else self._session if keep else ""
 
         def with_handles(reply: Any) -> Any:
@@ -165,8 +165,12 @@ def _arrays(operands: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _has_gradient(argument: object) -> bool:
-    dtype = getattr(argument, "dtype", None)
-    return isinstance(argument, float | complex | list) if dtype is None else dtype.kind in "fcV"
+    if not hasattr(argument, "dtype"):
+        return isinstance(argument, float | complex | list)
+    dtype = argument.dtype
+    if not isinstance(dtype, np.dtype):
+        dtype = _arrays({"an argument": argument})["an argument"].dtype
+    return dtype.kind in "fcV"
 
 
 def _listed(argnums: int | Sequence[int]) -> Sequence[int]:

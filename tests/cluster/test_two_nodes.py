@@ -108,14 +108,14 @@ def test_each_clients_refs_stay_together(server, http):
                 0.0, hazard, client.put(test_tracing.CASH)
             )
             assert kept.numpy() == test_tracing.BY_SHIFT
-            (home,) = replicas(http, **{"X-Session-ID": hazard.session})
+            (home,) = replicas(http, **{"X-Session-ID": hazard._session})
             homes.add(home)
     assert len(homes) == 2
 
 
 def test_a_replica_killed_under_load(server, http, client):
     before, has_ended, handle = replicas(http), threading.Event(), client.put([1, 2])
-    (home,) = replicas(http, **{"X-Session-ID": handle.session})
+    (home,) = replicas(http, **{"X-Session-ID": handle._session})
 
     def load(first):
         for count in range(20_000):

@@ -1,8 +1,9 @@
 """What the three adapters' tests share: calls with their exact gradients, and a small model."""
 
 import numpy as np
+import pytest
 
-from gradserve import functions
+from gradserve import InvalidArgumentError, functions
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 4, 5))
@@ -64,6 +65,17 @@ def exact(name):
 def assert_close(found, wanted):
     np.testing.assert_allclose(np.asarray(found), wanted, 1e-6, 1e-6)
     assert np.shape(found) == np.shape(wanted)
+
+
+def assert_lists_of_tensors_are_refused(ops, x):
+    scaled = ops.function(lambda x, weights: x * np.stack(weights))
+    for call in (
+        lambda: ops.set_value(x, np.s_[:1], [x[0]]),
+        lambda: scaled(x, [x]),
+        lambda: scaled(x, weights={"first": (x,)}),
+    ):
+        with pytest.raises(InvalidArgumentError, match="stack them"):
+            call()
 
 
 def book(shift, hazard, cash, scale=1):

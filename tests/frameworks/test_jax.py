@@ -72,7 +72,8 @@ def test_vmap_makes_one_request_each_way(client, server):
 
 
 def test_a_function_in_jit(ops):
-    function = jax.jit(lambda shift: ops.function(book)(shift, HAZARD, jnp.asarray(CASH), 2))
+    cash = jnp.asarray(CASH)
+    function = jax.jit(lambda shift: ops.function(book)(shift, HAZARD, cash=cash, scale=2))
     assert_close(function(0.0), 2 * BOOK)
     assert_close(jax.jacrev(function)(0.0), 2 * BY_SHIFT)
 
@@ -95,6 +96,10 @@ def test_bfloat16_and_no_axes(ops):
     x = jnp.array([3, 0, 5, 2], jnp.bfloat16)
     out, grad = pulled(lambda x: ops.cumprod(ops.sum(x, ()), 0), x, jnp.ones_like(x))
     assert (out.tolist(), grad.tolist(), grad.dtype) == ([3, 0, 0, 0], [1, 48, 0, 0], x.dtype)
+
+
+def test_lists_of_tensors_are_refused(ops):
+    adapted.assert_lists_of_tensors_are_refused(ops, jnp.ones(2))
 
 
 def test_a_second_derivative_is_refused(ops):

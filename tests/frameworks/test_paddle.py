@@ -54,9 +54,15 @@ def test_paddles_argument_names(ops):
 def test_a_function_with_resident_tensors(client):
     shift, cash = leaf(np.array(0.0)), paddle.to_tensor(CASH)
     with client.put(HAZARD) as hazard:
-        out = Offload(client).function(book)(shift, hazard, cash)
+        out = Offload(client).function(book)(cash=cash, hazard=hazard, shift=shift)
         assert_close(out.numpy(), BOOK)
         assert_close(gradient(out, shift, np.array([1, 10])).numpy(), BY_SHIFT @ [1, 10])
+
+
+def test_what_would_lose_a_gradient_is_refused(ops):
+    adapted.assert_lists_of_tensors_are_refused(ops, x := leaf([1.0, 2]))
+    with pytest.raises(TypeError, match="needs a gradient"):
+        ops.function(lambda y: y * [x])(x)
 
 
 def test_a_second_derivative_is_refused(ops):

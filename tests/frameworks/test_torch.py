@@ -105,7 +105,7 @@ def test_a_function_with_resident_tensors(client, leaf):
         for function in (offloaded, torch.compile(offloaded, fullgraph=True, backend="aot_eager")):
             shift, cash = leaf(0.0, dtype=torch.float64), leaf(CASH)
             for scale in (1, 2.0, 3.0):
-                out = function(shift, hazard, cash, scale)
+                out = function(shift, hazard, scale=scale, cash=cash)
                 assert_close(out.detach().cpu(), scale * BOOK)
                 assert_close(gradient(out, shift, [1, 10]), scale * BY_SHIFT @ [1, 10])
             assert_close(gradient(function(shift, other, cash, 3.0), cash), np.full((2, 2), 3))
@@ -136,6 +136,20 @@ def test_under_autocast(ops, leaf, device):
     with torch.autocast(device, torch.bfloat16):
         out = ops.prod(x) + ops.sum(x)
     assert gradient(out, x).tolist() == [4, 3]
+
+
+def test_what_would_lose_a_gradient_is_refused(ops, leaf):
+    adapted.assert_lists_of_tensors_are_refused(ops, x := leaf([1.0, 2]))
+    with pytest.raises(gradserve.InvalidArgumentError, match="not ndarray"):
+        ops.cumprod(X, 1)
+    with pytest.raises(gradserve.TraceError, match="needs a gradient"):
+        ops.function(lambda y: y * [x])(x)
+
+
+def test_vjp_reads_a_tensor_as_an_array(client):
+    _, pullback = client.vjp(np.multiply, torch.ones(2), torch.tensor([3, 4]))
+    by_x, by_whole = pullback([1, 10])
+    assert (by_x.tolist(), by_whole) == ([3, 40], None)
 
 
 def test_other_derivatives_are_refused(ops, leaf):

@@ -13,11 +13,15 @@ from gradserve_core.errors import InvalidArgumentError
 
 
 class Argument(NamedTuple):
-    """A framework's tensor by its `shape` and `dtype`, a handle by its id, or else a `value`."""
+    """A framework's tensor by its `shape` and `dtype`, a handle by its id, or else a `value`.
+
+    It has a `keyword` if it was passed by one.
+    """
 
     shape: Shape | None = None
     dtype: str = ""
     handle: int = 0
+    keyword: str = ""
     value: Any = None
 
 
@@ -34,7 +38,8 @@ class Slot(Symbolic):
     def __init__(self, number: int, shape: Shape, dtype: str) -> None:
         if dtype not in SPELLINGS:
             raise unsupported_dtype("a tensor argument", dtype)
-        self.number, self.shape, self.dtype = number, shape, SPELLINGS[dtype]
+        super().__init__(shape, SPELLINGS[dtype])
+        self.number = number
 
 
 class Function(registry.Findable):
@@ -46,19 +51,20 @@ class Function(registry.Findable):
     def __init__(self, source: int, given: Sequence[Argument]) -> None:
         places = [place for place, each in enumerate(given) if each.dtype]
         if not places:
-            detail = "no argument is the framework's tensor; lists and dicts are not looked into"
-            raise InvalidArgumentError(detail)
+            raise InvalidArgumentError("no argument is the framework's tensor")
         arguments = [registry.find(each.handle) if each.handle else each.value for each in given]
         for number, place in enumerate(places):
             shape, dtype, *_ = given[place]
             arguments[place] = Slot(number, shape or (), "int32" if dtype == "bool" else dtype)
 
         def with_masks(*values: Any) -> Any:
-            pairs = zip(values, given, strict=True)
+            pairs = [
+                (each.keyword, value != 0 if each.dtype == "bool" else value)
+                for value, each in zip(values, given, strict=True)
+            ]
+            keywords = {keyword: value for keyword, value in pairs if keyword}
             function = registry.find(source).function
-            return function(
-                *(value != 0 if each.dtype == "bool" else value for value, each in pairs)
-            )
+            return function(*(value for keyword, value in pairs if not keyword), **keywords)
 
         varying = [place for place in places if arguments[place].dtype.kind != "i"]
         self._graph = graph = capture(with_masks, arguments, {}, varying, copy=True)

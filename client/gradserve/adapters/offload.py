@@ -50,14 +50,29 @@ class OffloadBase(ABC):
         """The function's key, and what keeps it alive."""
         return id(function := Function(source, arguments)), function
 
-    def _described(self, argument: Any) -> Argument:
+    def _tensor(self, x: Any) -> Any:
+        if not self._dtype_name(x):
+            detail = f"x must be the framework's tensor, not {type(x).__name__}"
+            raise InvalidArgumentError(detail, "x")
+        return x
+
+    def _check_holds_no_tensor(self, value: Any) -> None:
+        """One in a list would be read as a constant, and lose its gradient."""
+        if isinstance(value, list | tuple | dict):
+            for each in value.values() if isinstance(value, dict) else value:
+                if self._dtype_name(each):
+                    detail = "a list, tuple or dict holds tensors; stack them, or pass each alone"
+                    raise InvalidArgumentError(detail)
+                self._check_holds_no_tensor(each)
+
+    def _described(self, argument: Any, keyword: str) -> Argument:
         if dtype := self._dtype_name(argument):
-            return Argument(tuple(operator.index(size) for size in argument.shape), dtype)
-        return (
-            Argument(handle=id(argument))
-            if isinstance(argument, Handle)
-            else Argument(value=argument)
-        )
+            shape = tuple(operator.index(size) for size in argument.shape)
+            return Argument(shape, dtype, keyword=keyword)
+        if isinstance(argument, Handle):
+            return Argument(handle=id(argument), keyword=keyword)
+        self._check_holds_no_tensor(argument)
+        return Argument(keyword=keyword, value=argument)
 
     def _with_dtypes_settled(self, arguments: Sequence[Any]) -> Sequence[Any]:
         return arguments
@@ -70,9 +85,10 @@ class OffloadBase(ABC):
         """
         source = Source(function)
 
-        def offloaded(*given: Any) -> Any:
-            arguments = self._with_dtypes_settled(given)
-            described = [self._described(each) for each in arguments]
+        def offloaded(*given: Any, **keywords: Any) -> Any:
+            arguments = self._with_dtypes_settled([*given, *keywords.values()])
+            names = [""] * len(given) + list(keywords)
+            described = [self._described(*each) for each in zip(arguments, names, strict=True)]
             key, _alive = self._traced(id(source), described)
             pairs = [(a, b.dtype) for a, b in zip(arguments, described, strict=True) if b.dtype]
             tensors = [self._as_int32(a) if dtype == "bool" else a for a, dtype in pairs]
@@ -92,6 +108,7 @@ class OffloadBase(ABC):
         """Along `axis` or its synonym `dim`."""
         if (axis is None) == (dim is None):
             raise InvalidArgumentError("give either axis or its synonym dim", "axis")
+        x = self._tensor(x)
         axes = _from_front(dim if axis is None else axis, x.ndim)
         operation = Operation("cumprod", self._engine, axes, exclusive=exclusive, reverse=reverse)
         return self._along_one_axis(operation, x)[0]
@@ -145,6 +162,7 @@ class OffloadBase(ABC):
         self, x: Any, k: int, axis: int | None = -1, largest: bool = True, sorted: bool = True
     ) -> tuple[Any, Any]:
         """The values and their indices, always sorted."""
+        x = self._tensor(x)
         axes = _from_front(-1 if axis is None else axis, x.ndim)
         operation = Operation("topk", self._engine, axes, k=k, largest=largest)
         values, indices = self._along_one_axis(operation, x)
@@ -152,6 +170,8 @@ class OffloadBase(ABC):
 
     def set_value(self, x: Any, index: object, value: Any) -> Any:
         """A copy of x with `x[index] = value` done. Write the index as in `np.s_[::2, 3]`."""
+        x = self._tensor(x)
+        self._check_holds_no_tensor(value)
         packed = pack_index(index) if x.ndim else pack_index(0) + pack_index(index)
         operation = Operation("set_value", self._engine, packed_index=packed)
         (out,) = self._apply(operation, x if x.ndim else x.reshape((1,)), self._like(x, value))
@@ -165,6 +185,7 @@ class OffloadBase(ABC):
         return [each.reshape(()) for each in self._apply(operation, x.reshape((1,)))]
 
     def _reduce(self, op: str, x: Any, axis: AxisOption, keepdim: bool, **options: Any) -> Any:
+        x = self._tensor(x)
         if options.get("ties", "split") not in ("split", "full"):
             raise InvalidArgumentError('ties must be "split" or "full"', "ties")
         if op not in ("sum", "mean", "prod") and "complex" in self._dtype_name(x):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradserve.tracing.steps import broadcast_shape, elementwise, lift, operands, rule_for, step
-from gradserve.tracing.values import RULES, Traced
+from gradserve.tracing.values import RULES, Traced, is_scalar
 from gradserve_core.dtypes import MASK, NAMES, unsupported_dtype
 from gradserve_core.errors import TraceError
 
@@ -34,10 +34,14 @@ def _absolute(x: Any) -> Traced:
     return step("abs", x.shape, np.zeros((), x.dtype).real.dtype, x=x)
 
 
-@rule_for(np.positive, np.copy)
-def copy(x: Any) -> Traced:
+@rule_for(np.positive)
+def _same(x: Any) -> Traced:
     x = lift(x)
     return Traced(x.trace, x.name, x.shape, x.dtype)
+
+
+RULES[np.copy] = lambda a: _same(a).as_array()
+RULES["copy"] = lambda a: _same(a).as_array(not is_scalar(a))
 
 
 @rule_for(np.astype)
@@ -46,10 +50,12 @@ def astype(value: Any, dtype: Any, *, copy: bool = True) -> Traced:
     if dtype == x.dtype and not copy:
         return x
     if dtype == MASK:
-        return elementwise("not_equal", x, 0, mask=True)
-    if dtype not in NAMES:
+        result = elementwise("not_equal", x, 0, mask=True)
+    elif dtype in NAMES:
+        result = step("astype", x.shape, dtype, x=x, dtype=NAMES[dtype])
+    else:
         raise unsupported_dtype("astype's result", dtype.name)
-    return step("astype", x.shape, dtype, x=x, dtype=NAMES[dtype])
+    return result.as_array(not is_scalar(value))
 
 
 @rule_for(np.logaddexp)
@@ -78,7 +84,8 @@ for _name, _op in [("and", "multiply"), ("or", "add"), ("not", "equal"), ("xor",
 @rule_for(np.where)
 def _where(condition: Any, x: Any, y: Any) -> Traced:
     condition, ((x, y), dtype) = lift(condition), operands(x, y)
-    return step("where", broadcast_shape(condition, x, y), dtype, condition=condition, x=x, y=y)
+    shape = broadcast_shape(condition, x, y)
+    return step("where", shape, dtype, condition=condition, x=x, y=y).as_array()
 
 
 @rule_for(np.clip)

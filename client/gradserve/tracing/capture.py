@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradserve.tracing import assignment, reductions  # noqa: F401 - they add the rules
+from gradserve.tracing import assignment, reductions, shapes  # noqa: F401 - they add the rules
 from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Symbolic, Traced
@@ -47,6 +47,7 @@ def capture(
     with trace.recording():
         for place, tensor in _differentiable(given, places).items():
             given[place] = Traced(trace, trace.input(tensor), tensor.shape, tensor.dtype)
+            given[place].is_array = isinstance(arguments[place], np.ndarray)
         wrt = [given[place].name for place in places]
         try:
             result = function(*given, **keywords)

@@ -43,7 +43,8 @@ def _result_dtype(op: str, dtype: DType) -> DType:
 def _accumulating(op: str) -> Any:
     def rule(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
         a = a if dtype is None else astype(a, dtype)
-        return scan(op, a, axis) if op.startswith("cum") else reduction(op, a, axis, keepdims)
+        result = scan(op, a, axis) if op.startswith("cum") else reduction(op, a, axis, keepdims)
+        return result if dtype is None else astype(result, dtype, copy=False)
 
     return rule
 

@@ -1,14 +1,14 @@
 """NumPy's ways to move elements about, as steps."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradserve.tracing.arithmetic import astype
 from gradserve.tracing.steps import lift, list_step, operand, operands, rule_for, stand_in, step
-from gradserve.tracing.values import RULES, Traced
+from gradserve.tracing.values import RULES, Traced, View, is_scalar
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import InvalidArgumentError, TraceError
 from gradserve_core.indexing import index_lists
@@ -18,16 +18,29 @@ RULES[np.ndim] = lambda a: a.ndim
 RULES[np.size] = lambda a, axis=None: np.size(stand_in(a), axis)
 
 
-def _reshaped(x: Any, shape: Shape) -> Traced:
-    x = lift(x)
-    return step("reshape", shape, x.dtype, x=x, shape=shape).viewing(x)
+def _reshaped(x: Traced, shape: Shape) -> Traced:
+    return step("reshape", shape, x.dtype, x=x, shape=shape)
+
+
+def _unknown(*values: Traced) -> NoReturn:
+    # It depends on a memory layout that a trace does not have.
+    detail = "a write in place cannot be traced while a reshape that may be a view is live"
+    raise TraceError(f"{detail}; write a = a + b, or use .copy()")
 
 
 def _reshaping(function: Callable[..., Any]) -> Callable[..., Traced]:
     def rule(a: Any, *arguments: Any, order: str = "C", **options: Any) -> Traced:
         if order != "C" or any(isinstance(each, str) and each != "C" for each in arguments):
             raise TraceError(f"np.{function.__name__} can be traced only in C order")
-        return _reshaped(a, function(stand_in(a), *arguments, **options).shape)
+        x, like = lift(a), function(stand_in(a), *arguments, **options)
+        result = _reshaped(x, shape := like.shape).as_array(isinstance(like, np.ndarray))
+        if options.get("copy"):
+            return result
+        if function is np.ravel or [n for n in shape if n != 1] != [n for n in x.shape if n != 1]:
+            return result.viewing(View(x, _unknown, _unknown))
+        return result.viewing(
+            View(x, lambda x: _reshaped(x, shape), lambda x, new: _reshaped(new, x.shape))
+        )
 
     return rule
 
@@ -36,14 +49,18 @@ for _function in (np.reshape, np.ravel, np.squeeze, np.expand_dims):
     RULES[_function] = _reshaping(_function)
 
 
+def _permuted(x: Traced, axes: Shape) -> Traced:
+    return step("transpose", tuple(x.shape[n] for n in axes), x.dtype, x=x, axes=axes)
+
+
 def _permuting(function: Callable[..., Any]) -> Callable[..., Traced]:
     def rule(a: Any, *arguments: Any, **options: Any) -> Traced:
         # Each axis is as long as its number, so the result's shape is the permutation.
         x, numbered = lift(a), np.empty(range(a.ndim))
         axes = function(numbered, *arguments, **options).shape
-        return step("transpose", tuple(x.shape[n] for n in axes), x.dtype, x=x, axes=axes).viewing(
-            x
-        )
+        back = tuple(map(axes.index, range(x.ndim)))
+        view = View(x, lambda x: _permuted(x, axes), lambda x, new: _permuted(new, back))
+        return _permuted(x, axes).as_array(not is_scalar(a)).viewing(view)
 
     return rule
 
@@ -65,18 +82,22 @@ def _lists(index: object, shape: Shape) -> dict[str, list[int]]:
 
 
 @rule_for("getitem")
-def get_item(x: Any, index: Any) -> Traced:
+def _get_item(x: Any, index: Any) -> Traced:
     x = lift(x)
-    lists, shape = _lists(index, x.shape), stand_in(x)[index].shape
-    result = step("slice", shape, x.dtype, x=x, **lists)
-    return result.viewing(x, index) if shape else result
+    lists, like = _lists(index, x.shape), stand_in(x)[index]
+
+    def read(x: Traced) -> Traced:
+        return step("slice", like.shape, x.dtype, x=x, **lists)
+
+    view = View(x, read, lambda x, new: set_value(x, index, new))
+    return read(x).as_array(isinstance(like, np.ndarray)).viewing(view)
 
 
 @rule_for("setitem")
 def set_value(x: Any, index: Any, value: Any) -> Traced:
     x = lift(x)
-    value = operand(value, x.dtype)
-    return step("set_value", x.shape, x.dtype, x=x, value=value, **_lists(index, x.shape))
+    value, lists = operand(value, x.dtype), _lists(index, x.shape)
+    return step("set_value", x.shape, x.dtype, x=x, value=value, **lists).as_array()
 
 
 def _along(axis: int, part: slice | int) -> tuple[Any, ...]:
@@ -86,7 +107,7 @@ def _along(axis: int, part: slice | int) -> tuple[Any, ...]:
 @rule_for(np.flip)
 def _flip(m: Any, axis: Any = None) -> Traced:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return get_item(m, tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim)))
+    return _get_item(m, tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim)))
 
 
 @rule_for(np.diff)
@@ -97,15 +118,24 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
+def _spread(x: Traced, shape: Any) -> Traced:
+    shape = np.broadcast_to(stand_in(x), shape).shape
+    return step("broadcast_to", shape, x.dtype, x=x, shape=shape).as_array()
+
+
+def _read_only(*values: Traced) -> NoReturn:
+    raise ValueError("what np.broadcast_to gives is read-only; use .copy()")
+
+
 @rule_for(np.broadcast_to)
 def _broadcast_to(array: Any, shape: Any) -> Traced:
-    x, shape = lift(array), np.broadcast_to(stand_in(array), shape).shape
-    return step("broadcast_to", shape, x.dtype, x=x, shape=shape)
+    x = lift(np.copy(array) if is_scalar(array) else array)
+    return _spread(x, shape).viewing(View(x, lambda x: _spread(x, shape), _read_only))
 
 
 @rule_for(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
-    return _broadcast_to(astype(fill_value, dtype or a.dtype), a.shape)
+    return _spread(astype(fill_value, dtype or a.dtype), a.shape)
 
 
 RULES[np.zeros_like] = lambda a, dtype=None: _full_like(a, 0, dtype)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradserve.tracing.trace import Trace
-from gradserve.tracing.values import RULES, Symbolic, Traced
+from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar
 from gradserve_core.dtypes import INTEGERS, MASK, NAMES, DType, Shape, promote, unsupported_dtype
 from gradserve_core.errors import TraceError
 
@@ -96,7 +96,7 @@ def broadcast_shape(*values: Any) -> Shape:
 
 def stand_in(value: Any) -> Any:
     """Has the value's shape in no memory, for NumPy to work out a view's shape on."""
-    return np.broadcast_to(np.False_, value.shape)
+    return np.False_ if is_scalar(value) else np.broadcast_to(np.False_, value.shape)
 
 
 def _trace() -> Trace:
@@ -108,10 +108,16 @@ def _trace() -> Trace:
 def _array(value: Any) -> Any:
     if np.ma.isMaskedArray(value):
         raise TraceError("a masked array cannot be traced; pass its .filled(value)")
-    if getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True):
+    if _needs_gradient(value):
         raise TraceError("a tensor that needs a gradient must be a positional argument of its own")
     array = np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _needs_gradient(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_needs_gradient(each) for each in value if type(each) not in NUMBERS)
+    return getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True)
 
 
 def _is_small_integer(dtype: DType) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partialmethod
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -22,6 +22,14 @@ class Symbolic(NDArrayOperatorsMixin):
 
     shape: Shape
     dtype: DType
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        vars(self).update(shape=shape, dtype=dtype)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if hasattr(np.ndarray, name):
+            raise TraceError(f"setting .{name} cannot be traced; make a new array, as reshape does")
+        super().__setattr__(name, value)
 
     @property
     def ndim(self) -> int:
@@ -43,8 +51,8 @@ class Symbolic(NDArrayOperatorsMixin):
         title = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
         (out,) = options.pop("out", [None])[:1]
         result = _apply(ufunc if method == "__call__" else None, title, inputs, options)
-        # In NumPy a 0-d `total += ...` would be on a scalar, which others who hold it never see.
-        if out is None or (out is inputs[0] and not np.shape(out)):
+        # `total += ...` makes a new scalar, which others who hold the old one never see.
+        if out is None or (out is inputs[0] and is_scalar(out)):
             return result
         return RULES["overwrite"](out, result, title)
 
@@ -83,10 +91,12 @@ class Symbolic(NDArrayOperatorsMixin):
     clip = partialmethod(_method, np.clip)
     dot = partialmethod(_method, np.dot)
     astype = partialmethod(_method, np.astype)
-    copy = partialmethod(_method, np.copy)
     ravel = partialmethod(_method, np.ravel)
     squeeze = partialmethod(_method, np.squeeze)
     swapaxes = partialmethod(_method, np.swapaxes)
+
+    def copy(self, *arguments: Any, **options: Any) -> Any:
+        return _apply("copy", ".copy", (self, *arguments), options)
 
     def flatten(self) -> Any:
         return self.ravel().copy()
@@ -109,7 +119,9 @@ class Symbolic(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         self._refuse("a branch (if, while, and, or, max, min; use np.where instead)")
 
-    __array__ = partialmethod(_refuse, "making an array (np.array, np.asarray; np.stack works)")
+    __array__ = partialmethod(
+        _refuse, "np.array, np.asarray or a NumPy array's method (use np.stack, or @ for X.dot)"
+    )
     __float__ = partialmethod(_refuse, "float() or the math module")
     __complex__ = partialmethod(_refuse, "complex()")
     __index__ = partialmethod(_refuse, "int() or an index")
@@ -118,21 +130,45 @@ class Symbolic(NDArrayOperatorsMixin):
     tolist = partialmethod(_refuse, ".tolist()")
 
 
-class Traced(Symbolic):
-    def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
-        self.trace, self.name, self.shape, self.dtype = trace, name, shape, dtype
-        trace.shapes[name] = shape
-        # What NumPy would have it share memory with, and the index into that if it is a slice.
-        self.parent: Traced | None = None
-        self.index: Any = None
-        self.views: WeakValueDictionary[int, Traced] | None = None
-        self.is_constant = False
+class View(NamedTuple):
+    """How a value would share its parent's memory in NumPy.
 
-    def viewing(self, parent: "Traced", *index: object) -> "Traced":
-        self.parent, self.index = parent, index
-        parent.views = parent.views or WeakValueDictionary()
-        parent.views[id(self)] = self
+    `read` makes it from the parent. `write` gives the parent with a new value in its place.
+    """
+
+    parent: "Traced"
+    read: Callable[["Traced"], "Traced"]
+    write: Callable[["Traced", "Traced"], "Traced"]
+
+
+class Traced(Symbolic):
+    trace: Trace
+    name: str
+    origin: View | None = None
+    views: WeakValueDictionary[int, "Traced"] | None = None
+    is_constant = False
+    # With no axes, NumPy has both scalars and arrays, and only an array can change in place.
+    is_array = False
+
+    def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
+        vars(self).update(trace=trace, name=name, shape=shape, dtype=dtype)
+        trace.shapes[name] = shape
+
+    def as_array(self, is_array: bool = True) -> "Traced":
+        self.is_array = is_array
         return self
+
+    def viewing(self, view: View) -> "Traced":
+        if not (is_scalar(self) or is_scalar(parent := view.parent)):
+            self.origin, parent.views = view, parent.views or WeakValueDictionary()
+            parent.views[id(self)] = self
+        return self
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy()
 
     def __format__(self, form: str) -> str:
         return repr(self)
@@ -148,6 +184,10 @@ class Traced(Symbolic):
 
 class _NoAttributeError(TraceError, AttributeError):
     pass
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, Traced) and not (value.shape or value.is_array)
 
 
 def _apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradserve_core.dtypes import MASK, DType, Shape, promote
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.graph.nodes import Node, Number, cast, full
+from gradserve_kernels.graph.nodes import Node, Number, apply, cast, full
 
 Pullback: TypeAlias = Callable[[Node], Node]
 
@@ -32,7 +32,8 @@ def promoted(*nodes: Node, floating: bool = False) -> list[Node]:
 
 def in_dtype(node: Node, dtype: DType) -> Node:
     if not isinstance(node, Number):
-        return cast(node, dtype)
+        is_test = dtype == MASK and node.dtype != MASK
+        return apply("not_equal", node, 0) if is_test else cast(node, dtype)
     try:
         with np.errstate(over="ignore"):
             return full((), dtype, np.array(node.value, dtype).item())
