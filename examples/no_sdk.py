@@ -1,4 +1,4 @@
-"""The protocol from Python with only msgpack and httpx: `python no_sdk.py [URL]`."""
+"""The protocol from Python with only `pip install msgpack httpx`: `python no_sdk.py [URL]`."""
 
 import struct
 import sys
