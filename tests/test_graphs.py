@@ -101,6 +101,14 @@ def test_edges(http, op, x, options, out, x_grad):
         np.testing.assert_allclose(got.astype("f8"), np.asarray(wanted, "f8"), 1e-6)
 
 
+@pytest.mark.parametrize("condition", [0, 0.0, False, True, -3, 0.25, "NaN"])
+def test_a_number_is_a_condition(http, condition):
+    x = np.array([1.0, 2])
+    out, x_grad = one_step(http, "where", x, x, y=7, condition=condition)
+    np.testing.assert_array_equal(out, np.where(float(condition), x, 7))
+    np.testing.assert_array_equal(x_grad, np.where(float(condition), x, 0))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int32", "complex64"])
 def test_fusing_changes_no_result(http, dtype):
     x = (np.random.default_rng(0).normal(size=1001) * (1e6 if dtype == "int32" else 9)).astype(

@@ -1,6 +1,7 @@
 """Turns nodes into a list of kernel runs, in which each buffer lives only as long as it must."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -104,9 +105,7 @@ def _jobs(node: Node, fusion: Fusion) -> Iterator[Job]:
         return Job(pointwise.__name__, program, expression.reads, {"out": out}, 0)
 
     def of(operand: Node, target: Window) -> Expression:
-        return fusion.operand(
-            operand, machine_for(operand.dtype), Outline(target.shape, node.dtype).size
-        )
+        return fusion.operand(operand, machine_for(operand.dtype), math.prod(target.shape))
 
     if isinstance(node, Pointwise):
         yield job(fusion.expressions[node], whole(node.shape))

@@ -12,6 +12,7 @@ from gradserve_kernels.graph.steps.rules import (
     check_broadcast,
     check_not_mask,
     check_real,
+    in_dtype,
     promoted,
 )
 
@@ -125,7 +126,7 @@ def clip(x: Node, min: Node | None = None, max: Node | None = None) -> Result:
 
 def where(condition: Node, x: Node, y: Node) -> Result:
     check_broadcast(condition.shape, x.shape, y.shape)
-    mask = condition if condition.dtype == MASK else apply("not_equal", condition, 0)
+    mask = in_dtype(condition, MASK)
     pullbacks = {"x": lambda g: keep(g, mask), "y": lambda g: drop(g, mask)}
     return Result(nodes.where(mask, *promoted(x, y)), pullbacks)
 

@@ -19,7 +19,13 @@ from gradserve_kernels.graph.nodes import (
     window_of,
 )
 from gradserve_kernels.graph.steps.folds import greatest, total
-from gradserve_kernels.graph.steps.rules import Result, check_real, promoted, widened
+from gradserve_kernels.graph.steps.rules import (
+    Result,
+    check_real,
+    promoted,
+    whole_as_int64,
+    widened,
+)
 from gradserve_kernels.job import Outline
 from gradserve_kernels.lanes import Lanes
 from gradserve_kernels.ops import cumprod as cumprod_op
@@ -29,7 +35,7 @@ INDEX = np.dtype("i8")
 
 
 def _scanned(x: Node, spec: scan.Scan) -> Node:
-    x = widened(x) if x.dtype.kind in "bi" else x
+    x = whole_as_int64(x)
     return forward_call(scan, spec, {"x": x}, Outline(x.shape, x.dtype))
 
 

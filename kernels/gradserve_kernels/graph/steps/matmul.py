@@ -2,14 +2,11 @@
 
 import math
 
-from gradserve_core.dtypes import MASK
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_kernels.forward import matmul as blas
 from gradserve_kernels.graph.nodes import (
     Node,
-    apply,
     broadcast,
-    cast,
     conjugate,
     forward_call,
     full,
@@ -17,7 +14,7 @@ from gradserve_kernels.graph.nodes import (
     transpose,
 )
 from gradserve_kernels.graph.steps.folds import total
-from gradserve_kernels.graph.steps.rules import Result, check_broadcast, promoted, widened
+from gradserve_kernels.graph.steps.rules import Result, check_broadcast, in_dtype, promoted, widened
 from gradserve_kernels.job import Outline
 
 
@@ -41,8 +38,7 @@ def matmul(x: Node, y: Node) -> Result:
         grad = _product(_adjoint(left), reshape(g, out.shape))
         return reshape(grad, y.shape) if len(right.shape) == 2 else grad
 
-    value = apply("not_equal", out, 0) if x.dtype == MASK else cast(out, x.dtype)
-    return Result(reshape(value, shape), {"x": to_x, "y": to_y})
+    return Result(reshape(in_dtype(out, x.dtype), shape), {"x": to_x, "y": to_y})
 
 
 def _adjoint(x: Node) -> Node:

@@ -10,7 +10,14 @@ from gradserve_core.gradients import AxisOption, Ties
 from gradserve_kernels.checks import check_flag, check_number
 from gradserve_kernels.graph.nodes import Node, apply, broadcast, call, cast, full, reshape, where
 from gradserve_kernels.graph.steps.folds import greatest, kept_shape, least, product, total
-from gradserve_kernels.graph.steps.rules import Pullback, Result, check_real, promoted, widened
+from gradserve_kernels.graph.steps.rules import (
+    Pullback,
+    Result,
+    check_real,
+    promoted,
+    whole_as_int64,
+    widened,
+)
 from gradserve_kernels.ops import reduce
 from gradserve_kernels.ops.reduce.reduction import Axes
 
@@ -52,13 +59,9 @@ def _by_op(op: str, x: Node, axes: Sequence[int], **options: Any) -> Pullback:
     return lambda g: call(job(x, g))
 
 
-def _whole_as_int64(x: Node) -> Node:
-    return widened(x) if x.dtype.kind in "bi" else x
-
-
 def _sum(x: Node, axes: Sequence[int]) -> tuple[Node, Pullback]:
     # A broadcast, unlike the op's kernel, fuses with the steps that come before.
-    return total(_whole_as_int64(x), axes), lambda g: broadcast(g, x.shape)
+    return total(whole_as_int64(x), axes), lambda g: broadcast(g, x.shape)
 
 
 def _mean(x: Node, axes: Sequence[int]) -> tuple[Node, Pullback]:
@@ -69,7 +72,7 @@ def _mean(x: Node, axes: Sequence[int]) -> tuple[Node, Pullback]:
 
 
 def _prod(x: Node, axes: Sequence[int]) -> tuple[Node, Pullback]:
-    return product(_whole_as_int64(x), axes), _by_op("prod", x, axes)
+    return product(whole_as_int64(x), axes), _by_op("prod", x, axes)
 
 
 def _extreme(op: str, fold: Callable[[Node, Sequence[int]], Node]) -> Callable[..., Result]:
@@ -92,7 +95,7 @@ def _extreme(op: str, fold: Callable[[Node, Sequence[int]], Node]) -> Callable[.
     return step
 
 
-def finite_greatest(x: Node, axes: Sequence[int]) -> Node:
+def _finite_greatest(x: Node, axes: Sequence[int]) -> Node:
     """What to subtract before exp, so that it does not overflow."""
     largest = greatest(x, axes)
     return where(apply("less", apply("abs", largest), math.inf), largest, 0)
@@ -101,7 +104,7 @@ def finite_greatest(x: Node, axes: Sequence[int]) -> Node:
 def _logsumexp(x: Node, axes: Sequence[int]) -> tuple[Node, Pullback]:
     check_real(x)
     (x,) = promoted(x, floating=True)
-    shift = finite_greatest(wide := widened(x), axes)
+    shift = _finite_greatest(wide := widened(x), axes)
     value = apply("log", total(apply("exp", wide - shift), axes)) + shift
     return cast(value, x.dtype), _by_op("logsumexp", x, axes)
 

@@ -41,10 +41,14 @@ def in_dtype(node: Node, dtype: DType) -> Node:
         raise InvalidArgumentError(f"the number {node.value} does not fit {dtype}") from error
 
 
+def whole_as_int64(node: Node) -> Node:
+    """As NumPy's sums and products are."""
+    return cast(node, np.dtype("i8")) if node.dtype.kind in "bi" else node
+
+
 def widened(node: Node) -> Node:
-    """As float32 if it has 16 bits, and as int64 if it is whole, as NumPy's sums are."""
-    if node.dtype.kind in "bi":
-        return cast(node, np.dtype("i8"))
+    """As int64 if it is whole, and as float32 if it has 16 bits."""
+    node = whole_as_int64(node)
     return cast(node, np.dtype("f4")) if node.dtype.itemsize == 2 else node
 
 
