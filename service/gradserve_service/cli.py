@@ -36,7 +36,7 @@ def serve(**given: Any) -> None:
     """Start the service. GRADSERVE_API_KEYS has the keys, with commas between them."""
     from gradserve_service.server import run
 
-    run(filled(Settings, given | {"api_keys": _api_keys()}), filled(Listening, given))
+    run(_settings(given), filled(Listening, given))
 
 
 @main.command(cls=_NeedsExtras)
@@ -55,8 +55,11 @@ def cluster(address: str | None, **given: Any) -> None:
 
 
 def cluster_settings(given: dict[str, Any]) -> tuple[Settings, Listening, Scaling]:
-    settings = filled(Settings, given | {"api_keys": _api_keys()})
-    return settings, filled(Listening, given), filled(Scaling, given)
+    return _settings(given), filled(Listening, given), filled(Scaling, given)
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    return filled(Settings, given | {"api_keys": _api_keys()})
 
 
 def _api_keys() -> tuple[str, ...]:

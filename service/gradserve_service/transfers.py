@@ -89,12 +89,12 @@ class Transfer:
         if self._connection and self._connection.has_hung_up:
             raise ClientDisconnect
 
-    async def write(self, media_type: str, parts: Sequence[Any], status: int = 200) -> None:
+    async def write(self, media_type: str, parts: Sequence[Any]) -> None:
         left = self._size = sum(map(len, parts))
         send = self._exchange.send
         headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % left)]
         self._awaits_client, tail = True, bytearray()
-        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         for piece in wire.slices(parts):
             if lent := min(len(piece), max(0, left - COPIED_TAIL)):
                 await self._send_piece(piece[:lent])
