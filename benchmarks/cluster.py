@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import numpy as np
 
-from benchmarks.report import options_parser, table, write_page
+from benchmarks.report import ms_text, options_parser, table, write_page
 from benchmarks.wire import SIZES, checked_caller, durations
 from benchmarks.wire_peers import OURS
 from clusters import running_cluster
@@ -26,7 +26,7 @@ def main():
         with start() as server:
             calls = (checked_caller(OURS, server.url, SIZES[size]) for size in sizes)
             medians = [np.median(durations(call, 2, 7)) for call in calls]
-        rows.append([name, *(f"{ms:,.{2 * (ms < 50)}f}" for ms in medians)])
+        rows.append([name, *map(ms_text, medians)])
     write_page(
         options.out / "cluster.md",
         "# A cluster beside a single server",

@@ -2,14 +2,14 @@
 
 import os
 import statistics
-import time
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.report import options_parser, table, write_page
+from benchmarks.report import ms_text, options_parser, table, write_page
 from benchmarks.timing import as_ours, as_torch, copy_rate, machine, milliseconds, waiter
+from benchmarks.wire import durations
 from examples.fit_book import book
 from gradserve import Client
 from gradserve_kernels.devices import open_device
@@ -44,12 +44,7 @@ def torch_book(hazard, cash, device):
 
 
 def median_ms(call, count):
-    def once():
-        start = time.perf_counter()
-        call()
-        return 1000 * (time.perf_counter() - start)
-
-    return statistics.median([once() for _ in range(count + 1)][1:])
+    return statistics.median(durations(call, 0, count + 1)[1:])
 
 
 def book_rows(device):
@@ -70,7 +65,7 @@ def book_rows(device):
         torch.set_num_threads(threads)
         on_cpu = median_ms(torch_book(hazard, cash, "cpu"), 3)
         rows.append([f"PyTorch on {threads} CPU threads", on_cpu])
-    return [[name, f"{ms:,.{2 * (ms < 50)}f}"] for name, ms in rows], bodies
+    return [[name, ms_text(ms)] for name, ms in rows], bodies
 
 
 def step_row(device, name, shape, steps, native, rate):

@@ -1,6 +1,7 @@
 """Writes results as Markdown tables and plots."""
 
 import argparse
+import os
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -11,6 +12,16 @@ def options_parser(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("docs/results"), help="the output folder")
     return parser
+
+
+def ms_text(ms):
+    return f"{ms:,.2f}" if ms < 50 else f"{ms:,.0f}"
+
+
+def server_hardware(info):
+    """`info` is the reply of a server on this machine."""
+    gpu = f" and {info['device_detail']}" if info["device"].startswith("cuda") else ""
+    return f"{os.cpu_count()} cores{gpu}"
 
 
 def table(header, rows):

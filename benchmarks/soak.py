@@ -1,7 +1,6 @@
 """Memory over 5,000 random requests, and health's latency during the largest ones. Needs Linux."""
 
 import json
-import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -84,7 +83,7 @@ def probe_during(server, pool, name):
 
 
 def main():
-    from benchmarks.report import options_parser, table, write_page
+    from benchmarks.report import options_parser, server_hardware, table, write_page
 
     parser = options_parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
@@ -102,9 +101,7 @@ def main():
                     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                         pool.submit(int).result()
                         probes = [probe_during(server, pool, name) for name in LOADS]
-    hardware = f"{os.cpu_count()} cores" + f" and {info['device_detail']}" * (
-        options.device == "cuda"
-    )
+    hardware = server_hardware(info)
     write_page(
         options.out / "soak.md",
         "# Under load",

@@ -23,6 +23,7 @@ from gradserve import Client
 KIB, MIB = 2**10, 2**20
 SIZES = {"1 KiB": KIB, "1 MiB": MIB, "64 MiB": 64 * MIB, "640 MiB": 640 * MIB}
 LANE = 256
+PEERS = (RAW, OBVIOUS, TESSERACT)
 
 
 class Trip(NamedTuple):
@@ -63,10 +64,7 @@ def server(way, device):
                     if process.poll() is not None:
                         raise SystemExit(Path(log.name).read_text())
                     time.sleep(0.05)
-                while (
-                    way not in (RAW, OBVIOUS, TESSERACT)
-                    and '"ready"' not in Path(log.name).read_text()
-                ):
+                while way not in PEERS and '"ready"' not in Path(log.name).read_text():
                     time.sleep(0.05)
                 yield url, process.pid
             finally:
@@ -92,7 +90,7 @@ def checked_caller(way, url, size):
     rows = slice(None, None, max(1, len(x) // 50))
     sample, grads = x[rows].astype(float), out_grad[rows]
     exact = sample * grads
-    if way not in (RAW, OBVIOUS, TESSERACT):
+    if way not in PEERS:
         exact = np.cumsum((np.cumprod(sample, 1) * grads)[:, ::-1], 1)[:, ::-1] / sample
     np.testing.assert_allclose(call()[rows], exact, 1e-6)
     return call
@@ -143,7 +141,7 @@ def throughput(url, pool, clients):
 
 
 def report(trips, loads, info, options):
-    from benchmarks.report import plot_bars, table, write_page
+    from benchmarks.report import ms_text, plot_bars, server_hardware, table, write_page
 
     def rows(cell, sizes):
         return [
@@ -163,7 +161,7 @@ def report(trips, loads, info, options):
         ["`Client`, 640 MiB over 64 MiB", ratio(OURS, OURS, "640 MiB", "64 MiB"), "about 10"],
     ]
     on_gpu = options.device == "cuda"
-    hardware = f"{os.cpu_count()} cores" + (f" and {info['device_detail']}" if on_gpu else "")
+    hardware = server_hardware(info)
     peer = f", with tesseract-core {version('tesseract-core')}" if options.tesseract else ""
     command = f"python -m benchmarks.wire --device {options.device}" + " --tesseract" * bool(peer)
     stem = options.out / f"wire-{options.device}"
@@ -172,9 +170,7 @@ def report(trips, loads, info, options):
         f"# The wire, to a {'GPU' if on_gpu else 'CPU'} server",
         f"Written by `{command}` on {hardware}{peer}. [The method](../performance.md#the-wire).",
         "## Milliseconds for a round trip, by the size of one tensor",
-        table(
-            ["", *SIZES], rows(lambda trip: f"{trip.milliseconds:,.{2 * (trip[0] < 50)}f}", SIZES)
-        ),
+        table(["", *SIZES], rows(lambda trip: ms_text(trip.milliseconds), SIZES)),
         f"![Each way's speed beside raw TCP]({stem.name}.png)",
         *[table(["ratio of times", "measured", "target"], targets)] * on_gpu,
         "## Peak memory",
