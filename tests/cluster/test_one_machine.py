@@ -1,6 +1,7 @@
 """`gradserve cluster` on a Ray of its own, and the manifest for KubeRay."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -107,6 +108,13 @@ def test_a_bad_setting_is_named(flags, says):
         [*COMMAND, "cluster", *flags.split()], capture_output=True, text=True, timeout=120
     )
     assert (done.returncode, says in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+@pytest.mark.parametrize("port", [8000, 9101, 8404])
+def test_a_taken_port_is_named(port):
+    check_isolated()
+    with socket.create_server(("127.0.0.1", port)):
+        test_a_bad_setting_is_named("", f"cannot use port {port}")
 
 
 def test_the_manifest_builds_the_commands_application():

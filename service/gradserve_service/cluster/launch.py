@@ -2,12 +2,13 @@
 
 import os
 import signal
+import socket
 import threading
 from typing import Any
 
 import click
 
-from gradserve_service.cluster.variables import BY_INGRESS, ON_LOOPBACK
+from gradserve_service.cluster.variables import BY_INGRESS, HAPROXY_PORTS, ON_LOOPBACK
 from gradserve_service.exposure import check_exposure, tls_context
 from gradserve_service.logs import log, log_as_json
 from gradserve_service.service import StartError
@@ -26,6 +27,8 @@ def run(settings: Settings, listening: Listening, scaling: Scaling, address: str
     try:
         check_scaling(settings, scaling)
         http_options = _http_options(settings, listening, scaling)
+        if not address:
+            _check_ports_are_free(listening, scaling)
         own = {} if address else {"include_dashboard": False}
         ray.init(address or "local", runtime_env={"env_vars": BY_INGRESS[scaling.ingress]}, **own)
         if serve.status().proxies:
@@ -47,12 +50,25 @@ def run(settings: Settings, listening: Listening, scaling: Scaling, address: str
         threading.Event().wait()
     except KeyboardInterrupt:
         log.info("draining")
-    except RuntimeError as error:
+    except (RuntimeError, ray.exceptions.RayError) as error:
         raise click.ClickException(f"the replicas did not start: {error}") from error
     finally:
         # By itself, shutting down would stop the ingress before the replicas have drained.
         serve.delete(NAME)
         serve.shutdown()
+
+
+def _check_ports_are_free(listening: Listening, scaling: Scaling) -> None:
+    """Ray would take most of a minute to fail on one, and may not name it."""
+    ports = {"--port": listening.port}
+    if scaling.ingress == "direct":
+        ports |= {name: int(os.environ.get(name, port)) for name, port in HAPROXY_PORTS.items()}
+    family = socket.AF_INET6 if ":" in listening.host else socket.AF_INET
+    for setting, port in ports.items():
+        try:
+            socket.create_server((listening.host, port), family=family).close()
+        except OSError as error:
+            raise StartError(f"cannot use port {port}, which {setting} sets: {error}") from error
 
 
 def _http_options(settings: Settings, listening: Listening, scaling: Scaling) -> dict[str, Any]:

@@ -13,5 +13,7 @@ BY_INGRESS = {
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
     },
 }
+# What the direct ingress listens on beside --port, with Ray's defaults.
+HAPROXY_PORTS = {"RAY_SERVE_HAPROXY_METRICS_PORT": 9101, "RAY_SERVE_HAPROXY_STATS_PORT": 8404}
 # Despite its name, this keeps a Ray of one machine on loopback on every system.
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
