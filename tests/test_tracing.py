@@ -243,7 +243,10 @@ def test_misuse_is_named(client):
         (lambda: client.grad(client.grad(np.exp))(1.0), "second derivatives"),
         (lambda: client.grad(np.sum)(np.arange(3)), "argument 0 is int64"),
         (lambda: client.grad(np.sum, 1)(X), "argnums"),
-        (lambda: client.grad(lambda x, w: w[1:].__imul__(x))(1.0, client.put(X)), "resident"),
+        (
+            lambda: client.grad(lambda x, w: w[1:].__imul__(x))(1.0, client.put(X)),
+            "view of a handle",
+        ),
         (lambda: client.put(X) + 1, r"\.numpy\(\)"),
         (lambda: np.asarray(client.put(X)), r"\.numpy\(\)"),
     ]:

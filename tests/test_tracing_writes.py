@@ -19,6 +19,9 @@ DERIVATIONS = [
     lambda a: a[(-1,) * a.ndim],
     lambda a: a[(*[0] * a.ndim, ...)],
     lambda a: a[0] if a.ndim else a,
+    lambda a: a[np.array(0)] if a.ndim else a,
+    lambda a: a[..., np.array(0)] if a.ndim else a,
+    lambda a: a[np.int64(0)] if a.ndim else a,
     lambda a: a[..., ::-2] if a.ndim else a,
     lambda a: a.T,
     lambda a: np.moveaxis(a, 0, -1) if a.ndim else a,
@@ -47,13 +50,19 @@ DERIVATIONS = [
 
 
 def write(rng, target, amount):
-    match rng.randrange(3 if target.ndim else 1):
+    match rng.randrange(6 if target.ndim else 1):
         case 0:
             target += amount
         case 1:
             target[-1] = amount
         case 2:
             np.multiply(target, amount, out=target)
+        case 3:
+            np.exp(amount, out=target)
+        case 4:
+            np.clip(target, amount - 0.123, None, out=target)
+        case 5:
+            np.cumsum(target * amount, 0, out=target)
     return target
 
 
@@ -94,3 +103,53 @@ def test_against_numpy(client, first):
             slopes = differences(program(seed), arguments, place, weights)
             np.testing.assert_allclose(grad, slopes, 1e-5, 1e-5, err_msg=str(seed))
     assert traced > 70
+
+
+def aliased(s):
+    """3 s^2 for a scalar and 9 s^2 for an array. At 2, each equals its own slope."""
+    old = s
+    s *= 3
+    return old * s
+
+
+@pytest.mark.parametrize("make", [float, np.float64, np.array])
+def test_only_a_0d_array_changes_in_place(client, make):
+    value = aliased(make(2.0))
+    assert client.value_and_grad(aliased)(make(2.0)) == (value, value)
+
+
+def test_a_0d_handle_is_an_array(client):
+    with client.put(np.array(2.0)) as kept:
+        assert client.value_and_grad(aliased)(kept) == (36, 36)
+        with pytest.raises(TraceError, match="view of a handle"):
+            client.grad(lambda x: operator.imul(kept[...], x))(1.0)
+
+
+def test_a_view_keeps_the_index_that_made_it(client):
+    def run(x):
+        start = np.array(0)
+        first = x[start : start + 1]
+        start += 1
+        first *= 5
+        return x
+
+    out, _ = client.vjp(run, np.array([1.0, 2]))
+    np.testing.assert_array_equal(out, run(np.array([1.0, 2])))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x: operator.iadd(x > 1, x),
+        lambda x: operator.imul(x > 1, 2),
+        lambda x: operator.imul(x.astype("i4"), x.astype("bfloat16")),
+        lambda x: operator.imul(x.astype("bfloat16"), 1j),
+        lambda x: np.add(x, 1, out=x[:1]),
+        lambda x: np.sum(x, out=x),
+    ],
+)
+def test_a_write_that_numpy_refuses_is_refused(client, run):
+    with pytest.raises((TypeError, ValueError)):
+        run(np.ones(2))
+    with pytest.raises(ValueError, match="cannot write"):
+        client.vjp(run, np.ones(2))

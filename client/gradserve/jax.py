@@ -12,6 +12,7 @@ import numpy as np
 from gradserve import registry
 from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
+from gradserve.adapters.graphs import Argument
 from gradserve.adapters.offload import OffloadBase
 from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
 from gradserve.handles import Handle
@@ -32,6 +33,10 @@ class Offload(OffloadBase):
 
     def _as_int32(self, mask: Any) -> Any:
         return mask.astype(jnp.int32)
+
+    def _described(self, argument: Any, keyword: str) -> Argument:
+        # jit and grad make 0-d arrays of Python's numbers, which never change in place.
+        return super()._described(argument, keyword)._replace(is_array=False)
 
     def _with_dtypes_settled(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Under jit a Python number is a weak array, which must not widen the others."""

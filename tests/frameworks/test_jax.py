@@ -11,6 +11,7 @@ from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
 
 import gradserve_kernels
 import test_tracing
+from test_tracing_writes import aliased
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 import jax
@@ -96,6 +97,10 @@ def test_bfloat16_and_no_axes(ops):
     x = jnp.array([3, 0, 5, 2], jnp.bfloat16)
     out, grad = pulled(lambda x: ops.cumprod(ops.sum(x, ()), 0), x, jnp.ones_like(x))
     assert (out.tolist(), grad.tolist(), grad.dtype) == ([3, 0, 0, 0], [1, 48, 0, 0], x.dtype)
+
+
+def test_a_number_does_not_change_in_place(ops):
+    assert jax.value_and_grad(ops.function(aliased))(2.0) == jax.value_and_grad(aliased)(2.0)
 
 
 def test_lists_of_tensors_are_refused(ops):

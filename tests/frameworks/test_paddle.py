@@ -10,6 +10,7 @@ from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
 
 paddle = pytest.importorskip("paddle")
 from gradserve.paddle import Offload  # noqa: E402
+from test_tracing_writes import aliased  # noqa: E402
 
 leaf = partial(paddle.to_tensor, stop_gradient=False)
 
@@ -57,6 +58,11 @@ def test_a_function_with_resident_tensors(client):
         out = Offload(client).function(book)(cash=cash, hazard=hazard, shift=shift)
         assert_close(out.numpy(), BOOK)
         assert_close(gradient(out, shift, np.array([1, 10])).numpy(), BY_SHIFT @ [1, 10])
+
+
+def test_a_0d_tensor_changes_in_place(ops):
+    out = ops.function(aliased)(s := leaf(2.0))
+    assert (out.item(), gradient(out, s).item()) == (36, 36)
 
 
 def test_what_would_lose_a_gradient_is_refused(ops):

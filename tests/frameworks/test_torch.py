@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradserve
 import gradserve_kernels
 from gradserve.torch import Offload
+from test_tracing_writes import aliased
 
 
 @pytest.fixture
@@ -136,6 +137,11 @@ def test_under_autocast(ops, leaf, device):
     with torch.autocast(device, torch.bfloat16):
         out = ops.prod(x) + ops.sum(x)
     assert gradient(out, x).tolist() == [4, 3]
+
+
+def test_a_0d_tensor_changes_in_place_as_in_pytorch(ops, leaf):
+    out, native = ops.function(aliased)(s := leaf(2.0)), aliased(s.clone())
+    assert (out, gradient(out, s)) == (native, gradient(native, s))
 
 
 def test_what_would_lose_a_gradient_is_refused(ops, leaf):

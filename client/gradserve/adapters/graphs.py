@@ -15,13 +15,14 @@ from gradserve_core.errors import InvalidArgumentError
 class Argument(NamedTuple):
     """A framework's tensor by its `shape` and `dtype`, a handle by its id, or else a `value`.
 
-    It has a `keyword` if it was passed by one.
+    It has a `keyword` if it was passed by one. Unless it `is_array`, a 0-d tensor is a scalar.
     """
 
     shape: Shape | None = None
     dtype: str = ""
     handle: int = 0
     keyword: str = ""
+    is_array: bool = True
     value: Any = None
 
 
@@ -35,11 +36,11 @@ class Source(registry.Findable):
 class Slot(Symbolic):
     """Stands for the tensor argument with that number, until a call has it."""
 
-    def __init__(self, number: int, shape: Shape, dtype: str) -> None:
+    def __init__(self, number: int, shape: Shape, dtype: str, is_array: bool) -> None:
         if dtype not in SPELLINGS:
             raise unsupported_dtype("a tensor argument", dtype)
         super().__init__(shape, SPELLINGS[dtype])
-        self.number = number
+        self.number, self.is_array = number, is_array
 
 
 class Function(registry.Findable):
@@ -54,8 +55,9 @@ class Function(registry.Findable):
             raise InvalidArgumentError("no argument is the framework's tensor")
         arguments = [registry.find(each.handle) if each.handle else each.value for each in given]
         for number, place in enumerate(places):
-            shape, dtype, *_ = given[place]
-            arguments[place] = Slot(number, shape or (), "int32" if dtype == "bool" else dtype)
+            tensor = given[place]
+            dtype = "int32" if tensor.dtype == "bool" else tensor.dtype
+            arguments[place] = Slot(number, tensor.shape or (), dtype, tensor.is_array)
 
         def with_masks(*values: Any) -> Any:
             pairs = [

@@ -8,7 +8,7 @@ import numpy as np
 from gradserve.tracing import assignment, reductions, shapes  # noqa: F401 - they add the rules
 from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
-from gradserve.tracing.values import Symbolic, Traced
+from gradserve.tracing.values import Symbolic, Traced, starts_as_array
 from gradserve_core.dtypes import COMPLEX, FLOATS, DType, Shape, widest
 from gradserve_core.errors import InvalidArgumentError, TraceError, quote
 from gradserve_core.operands import as_arrays
@@ -47,15 +47,15 @@ def capture(
     with trace.recording():
         for place, tensor in _differentiable(given, places).items():
             given[place] = Traced(trace, trace.input(tensor), tensor.shape, tensor.dtype)
-            given[place].is_array = isinstance(arguments[place], np.ndarray)
+            given[place].is_array = starts_as_array(arguments[place])
         wrt = [given[place].name for place in places]
         try:
             result = function(*given, **keywords)
         except ValueError as error:
             # NumPy hides why it could not store a stand-in behind "setting an array element".
             if isinstance(error.__cause__, TraceError):
-                hint = "a NumPy array cannot hold traced values; use np.stack or np.zeros_like"
-                raise TraceError(hint) from error
+                hint = "use np.stack, or np.zeros_like of a traced value"
+                raise TraceError(f"a NumPy array cannot hold traced values; {hint}") from error
             raise
         if not isinstance(result, Symbolic | np.ndarray | np.generic | int | float):
             raise TraceError(f"a traced function must return one tensor, not {quote(result)}")

@@ -89,8 +89,12 @@ def _get_item(x: Any, index: Any) -> Traced:
     def read(x: Traced) -> Traced:
         return step("slice", like.shape, x.dtype, x=x, **lists)
 
-    view = View(x, read, lambda x, new: set_value(x, index, new))
-    return read(x).as_array(isinstance(like, np.ndarray)).viewing(view)
+    def write(x: Traced, new: Traced) -> Traced:
+        return step("set_value", x.shape, x.dtype, x=x, value=new, **lists)
+
+    result = read(x).as_array(isinstance(like, np.ndarray))
+    # NumPy copies if the index holds a 0-d array.
+    return result if like.flags.owndata else result.viewing(View(x, read, write))
 
 
 @rule_for("setitem")
@@ -130,7 +134,8 @@ def _read_only(*values: Traced) -> NoReturn:
 @rule_for(np.broadcast_to)
 def _broadcast_to(array: Any, shape: Any) -> Traced:
     x = lift(np.copy(array) if is_scalar(array) else array)
-    return _spread(x, shape).viewing(View(x, lambda x: _spread(x, shape), _read_only))
+    shape = (result := _spread(x, shape)).shape
+    return result.viewing(View(x, lambda x: _spread(x, shape), _read_only))
 
 
 @rule_for(np.full_like)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradserve.tracing.trace import Trace
-from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar
+from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar, starts_as_array
 from gradserve_core.dtypes import INTEGERS, MASK, NAMES, DType, Shape, promote, unsupported_dtype
 from gradserve_core.errors import TraceError
 
@@ -53,7 +53,7 @@ def lift(value: Any) -> Traced:
         tensor = tensor.astype("i8")
     constant = Traced(trace, trace.constant(tensor), tensor.shape, tensor.dtype)
     constant.is_constant = True
-    return constant
+    return constant.as_array(starts_as_array(value))
 
 
 def operands(*values: Any) -> tuple[list[Any], DType]:

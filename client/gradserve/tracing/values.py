@@ -22,6 +22,8 @@ class Symbolic(NDArrayOperatorsMixin):
 
     shape: Shape
     dtype: DType
+    # With no axes, NumPy has both scalars and arrays, and only an array can change in place.
+    is_array = True
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         vars(self).update(shape=shape, dtype=dtype)
@@ -54,11 +56,15 @@ class Symbolic(NDArrayOperatorsMixin):
         # `total += ...` makes a new scalar, which others who hold the old one never see.
         if out is None or (out is inputs[0] and is_scalar(out)):
             return result
-        return RULES["overwrite"](out, result, title)
+        return RULES["overwrite"](out, result, title, broadcasts=True)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         title = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
-        return _apply(function, title, arguments, options)
+        others = {name: value for name, value in options.items() if name != "out"}
+        result = _apply(function, title, arguments, others)
+        if (out := options.get("out")) is None:
+            return result
+        return RULES["overwrite"](out, result, title, broadcasts=function is np.clip)
 
     def __getitem__(self, index: object) -> Any:
         return _apply("getitem", "indexing", (self, index), {})
@@ -146,9 +152,7 @@ class Traced(Symbolic):
     name: str
     origin: View | None = None
     views: WeakValueDictionary[int, "Traced"] | None = None
-    is_constant = False
-    # With no axes, NumPy has both scalars and arrays, and only an array can change in place.
-    is_array = False
+    is_constant = is_array = False
 
     def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
         vars(self).update(trace=trace, name=name, shape=shape, dtype=dtype)
@@ -188,6 +192,11 @@ class _NoAttributeError(TraceError, AttributeError):
 
 def is_scalar(value: object) -> bool:
     return isinstance(value, Traced) and not (value.shape or value.is_array)
+
+
+def starts_as_array(value: object) -> bool:
+    """Whether an argument or a constant is traced as an array, even if it has no axes."""
+    return value.is_array if isinstance(value, Symbolic) else not np.isscalar(value)
 
 
 def _apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
