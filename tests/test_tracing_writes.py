@@ -143,7 +143,7 @@ def test_a_view_keeps_the_index_that_made_it(client):
         lambda x: operator.iadd(x > 1, x),
         lambda x: operator.imul(x > 1, 2),
         lambda x: operator.imul(x.astype("i4"), x.astype("bfloat16")),
-        lambda x: operator.imul(x.astype("bfloat16"), 1j),
+        lambda x: operator.imul(x, 1j),
         lambda x: np.add(x, 1, out=x[:1]),
         lambda x: np.sum(x, out=x),
     ],
