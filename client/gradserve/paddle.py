@@ -36,7 +36,7 @@ class Offload(OffloadBase):
     def _like(self, x: Any, value: Any) -> Any:
         if isinstance(value, paddle.Tensor):
             return value.astype(x.dtype)
-        return _imported(np.array(value, _outline(x)[1]), x.place)
+        return _imported(np.array(value, _numpy_dtype(x)), x.place)
 
 
 class _Paddle(Framework):
@@ -68,7 +68,7 @@ class _Call:
         self.operation, self._engine = operation, registry.find(operation.engine)
         self._function = registry.find(operation.graph) if operation.graph else None
         self._shapes = [tuple(x.shape) for x in inputs]
-        self.wanted = [not x.stop_gradient and _outline(x)[1].kind != "i" for x in inputs]
+        self.wanted = [not x.stop_gradient and _numpy_dtype(x).kind != "i" for x in inputs]
         self._places = [x.place for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
@@ -90,7 +90,7 @@ class _Call:
         """The kernels take a CUDA tensor as it is. Paddle gives bfloat16 to NumPy as uint16."""
         if tensor.place.is_gpu_place() and self.operation.engine == registry.IN_PROCESS:
             return tensor
-        return tensor.numpy().view(_outline(tensor)[1])
+        return tensor.numpy().view(_numpy_dtype(tensor))
 
 
 class _Offloaded(paddle.autograd.PyLayer):  # type: ignore[misc]
@@ -124,10 +124,10 @@ class _Gradient(paddle.autograd.PyLayer):  # type: ignore[misc]
         raise NotImplementedError(SECOND_DERIVATIVE)
 
 
-def _outline(tensor: Any) -> tuple[tuple[int, ...], DType]:
+def _numpy_dtype(tensor: Any) -> DType:
     if tensor.dtype not in _NUMPY_DTYPES:
         raise unsupported_dtype("a tensor", str(tensor.dtype))
-    return tuple(tensor.shape), _NUMPY_DTYPES[tensor.dtype]
+    return _NUMPY_DTYPES[tensor.dtype]
 
 
 def _imported(array: Any, place: Any) -> Any:

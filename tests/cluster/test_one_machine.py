@@ -103,6 +103,10 @@ def test_tls_and_scaling_up_through_the_proxy(tmp_path):
     ],
 )
 def test_a_bad_setting_is_named(flags, says):
+    assert_does_not_start(flags, says)
+
+
+def assert_does_not_start(flags, says):
     check_isolated()
     done = subprocess.run(
         [*COMMAND, "cluster", *flags.split()], capture_output=True, text=True, timeout=120
@@ -114,7 +118,7 @@ def test_a_bad_setting_is_named(flags, says):
 def test_a_taken_port_is_named(port):
     check_isolated()
     with socket.create_server(("127.0.0.1", port)):
-        test_a_bad_setting_is_named("", f"cannot use port {port}")
+        assert_does_not_start("", f"cannot use port {port}")
 
 
 def test_the_manifest_builds_the_commands_application():
