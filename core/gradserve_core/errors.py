@@ -84,6 +84,13 @@ class InvalidArgumentError(GradserveError, ValueError):
     code, status = "invalid_argument", 422
 
 
+class DeadlineExceededError(GradserveError):
+    """The job was stopped at the server's deadline, or plainly could not have met it."""
+
+    # Not 504, which gateways and clients would retry, and the job would only run out again.
+    code, status = "deadline_exceeded", 422
+
+
 class BusyError(GradserveError):
     """The server lacks room for the request just now."""
 

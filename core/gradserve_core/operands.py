@@ -75,7 +75,7 @@ def _numbers(field: str, value: object) -> NDArray[Any]:
     try:
         items = np.array(value, dtype=object)
     except ValueError as error:
-        raise _ragged(field) from error
+        raise ragged(field) from error
     check_shape(field, items.shape)
     flat = items.reshape(-1)
     if not set(map(type, flat)) <= {int, float}:
@@ -98,12 +98,12 @@ def _number(field: str, item: object) -> object:
     if isinstance(item, str) and item in NON_FINITE:
         return NON_FINITE[item]
     if isinstance(item, list | tuple | np.ndarray):
-        raise _ragged(field)
+        raise ragged(field)
     detail = f'{field} holds {quote(item)}; use numbers, "NaN", "Infinity" or "-Infinity"'
     raise InvalidArgumentError(detail, field)
 
 
-def _ragged(field: str) -> InvalidArgumentError:
+def ragged(field: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{field} is ragged; give its rows one length", field)
 
 

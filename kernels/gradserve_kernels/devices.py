@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from time import perf_counter
 from typing import Protocol
@@ -11,7 +11,15 @@ import numpy as np
 
 from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import InvalidArgumentError, quote
-from gradserve_kernels.job import Array, Job
+from gradserve_kernels.cuda.cache import import_cupy_with_any_cache
+from gradserve_kernels.job import Array, Job, implementation, total_bytes
+from gradserve_kernels.machine import usable_cores
+
+# In the units of `Job.work`. NumPy reaches from a tenth to two thirds of it on a server's core.
+WORK_PER_CORE_SECOND = 1e10
+# Beside its chunks, each thread of a job has NumPy's buffers for casts, and Python's objects.
+THREAD_BYTES = 512 * 1024
+BITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 
 
 class DeviceUnavailableError(Exception):
@@ -30,6 +38,12 @@ class Device(Protocol):
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
         """Fills `outputs`, and returns seconds by phase. Tensors are on the host or resident."""
+
+    def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
+        """The bytes to claim for a job. `uploads` are the inputs that are not resident."""
+
+    def least_seconds(self, work: int, transferred: int) -> float:
+        """The time of that work, and of moving those bytes, on the fastest device of this size."""
 
     def resident(self, shape: Shape, dtype: DType) -> Array:
         """An array on this device that is meant to last."""
@@ -64,7 +78,7 @@ class Cpu:
         self.description = why
 
     def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
-        inputs = {name: np.require(array, None, ["C", "A"]) for name, array in job.inputs.items()}
+        inputs = {name: self._usable(array) for name, array in job.inputs.items()}
         outputs = job.allocate(np.empty, into)
         with np.errstate(all="ignore"):
             job.run("cpu", inputs, {name: np.asarray(array) for name, array in outputs.items()})
@@ -75,13 +89,37 @@ class Cpu:
         self.run(job, outputs)
         return {"upload": 0, "compute": perf_counter() - start, "download": 0}
 
+    def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
+        """The tensors count as on a GPU, though most stay in the request's and the reply's buffers.
+
+        That leaves room for the threads' chunks, unless those are larger still.
+        """
+        outputs = list(job.outputs.values())
+        made = [array for array in uploads if not _is_usable(array)] + outputs * keep
+        tensors = {**job.inputs, **job.outputs}
+        workspace: int = implementation(job.family, "cpu").workspace(job.spec, **tensors)
+        needed = total_bytes(made) + workspace + min(THREAD_BYTES * _cores(), 16384 + job.work)
+        return job.scratch_bytes + max(needed, total_bytes([*uploads, *outputs]))
+
+    def least_seconds(self, work: int, transferred: int) -> float:
+        return (work + transferred // 4) / (WORK_PER_CORE_SECOND * _cores())
+
+    def _usable(self, array: Array) -> Array:
+        if _is_usable(array):
+            return array
+        self.copy(array, copy := np.empty(array.shape, array.dtype))
+        return copy
+
     def resident(self, shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
 
     def copy(self, source: Array, target: Array) -> float:
-        start = perf_counter()
-        # As bytes, which NumPy copies without the GIL, whatever the dtype.
-        np.copyto(target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8))
+        # Imported late, because it loads Numba.
+        from gradserve_kernels.cpu.chunks import fill
+
+        start, bits = perf_counter(), BITS[target.itemsize]
+        # As plain numbers, which NumPy copies without the GIL, whatever the dtype.
+        fill(target.view(bits), source.view(bits))
         return perf_counter() - start
 
     def host_memory(self, size: int) -> Array:
@@ -103,6 +141,13 @@ class Cpu:
         """A CPU that fails takes the process with it."""
 
 
+def _is_usable(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.flags.aligned)
+
+
+_cores = cache(usable_cores)
+
+
 def open_device(name: str) -> Device:
     """Takes "auto", "cpu", "cuda" or "cuda:N". Only "auto" ever falls back to the CPU."""
     if name == "cpu":
@@ -115,6 +160,7 @@ def open_device(name: str) -> Device:
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
         raise DeviceUnavailableError(f"{quote(name)} is not auto, cpu, cuda or cuda:N")
     try:
+        import_cupy_with_any_cache()
         from gradserve_kernels.cuda.gpu import open_gpu
     except ImportError as error:
         why = "is not installed" if error.name == "cupy" else f"does not load ({error})"

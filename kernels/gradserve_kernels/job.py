@@ -12,6 +12,8 @@ from gradserve_core.errors import TooLargeError
 
 # NumPy's or CuPy's. CuPy ships no annotations.
 Array: TypeAlias = Any
+# What a GPU's allocator rounds a buffer up to.
+GRANULE = 512
 
 
 class Tensor(Protocol):
@@ -38,11 +40,19 @@ class Outline(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
+class Culprit(NamedTuple):
+    """What an error names when a job has too much work: a field of the request, and in words."""
+
+    field: str
+    description: str
+
+
 class Job(NamedTuple):
     """Checked work that has allocated nothing yet.
 
     `family` is a package with the modules `cpu` and `cuda`. A device calls the `run` of one of
     them with `spec`, the inputs and the outputs, all C-ordered. Outputs come uninitialised.
+    The `workspace` of `cpu` takes the same, and gives the bytes that its threads need for chunks.
     """
 
     family: str
@@ -51,12 +61,24 @@ class Job(NamedTuple):
     outputs: Mapping[str, Outline]
     # What it needs beside its tensors, if that is not an eighth of them at most.
     known_scratch: int | None = None
+    # Its work, if that is more than reading and writing each tensor once.
+    known_work: int | None = None
+    kernel_runs: int = 1
+    # For a graph: names the step that has the most work.
+    heaviest_step: Culprit | None = None
 
     @property
     def scratch_bytes(self) -> int:
         if self.known_scratch is not None:
             return self.known_scratch
         return total_bytes([*self.inputs.values(), *self.outputs.values()]) // 8
+
+    @property
+    def work(self) -> int:
+        """A lower estimate, in units of one float32 addition or of moving four bytes."""
+        if self.known_work is not None:
+            return self.known_work
+        return total_bytes([*self.inputs.values(), *self.outputs.values()]) // 4
 
     def allocate(
         self, empty: Callable[[Shape, DType], Array], into: Mapping[str, Array]
@@ -72,7 +94,7 @@ class Job(NamedTuple):
 
     def run(self, backend: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         if any(output.size for output in outputs.values()):
-            implementation(self.family, backend)(self.spec, **inputs, **outputs)
+            implementation(self.family, backend).run(self.spec, **inputs, **outputs)
 
 
 def total_bytes(tensors: Iterable[Array]) -> int:
@@ -82,7 +104,7 @@ def total_bytes(tensors: Iterable[Array]) -> int:
 @cache
 def implementation(family: str, backend: str) -> Any:
     # Imported on first use: Numba is slow to load, and CuPy may be absent.
-    return import_module(f"{family}.{backend}").run
+    return import_module(f"{family}.{backend}")
 
 
 @dataclass(frozen=True)

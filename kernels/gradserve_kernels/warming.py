@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from gradserve_core.dtypes import DTYPES, DType
+from gradserve_kernels import graph as graphs
 from gradserve_kernels.cuda.launch import Kernel
 from gradserve_kernels.devices import Device
-from gradserve_kernels.forward import fold, gather, pointwise, scan
+from gradserve_kernels.forward import fold, gather, matmul, pointwise, scan, sort
 from gradserve_kernels.graph import graph
 from gradserve_kernels.job import implementation
 from gradserve_kernels.ops import FAMILIES
@@ -30,9 +31,13 @@ def all_kernels(dtypes: Sequence[DType] = DTYPES) -> set[Kernel]:
     return {kernel for plan in plans for dtype in dtypes for kernel in plan.kernels_for(dtype)}
 
 
-def warm(device: Device, dtypes: Sequence[DType]) -> None:
-    for family in _FAMILIES:
+def import_kernels(device: Device) -> None:
+    """A server does this as it starts, since a later import fails if no descriptor is free."""
+    for family in (*_FAMILIES, matmul, sort, graphs):
         implementation(family.__name__, device.backend)
+
+
+def warm(device: Device, dtypes: Sequence[DType]) -> None:
     if device.backend == "cuda":
         cast("Gpu", device).compile(all_kernels(dtypes))
         return

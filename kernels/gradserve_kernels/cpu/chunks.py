@@ -1,6 +1,5 @@
 """Cuts a reduction into chunks that stay in the cache, each a matrix with a lane to a row."""
 
-import itertools
 import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from gradserve_core.dtypes import DType, Shape
 from gradserve_kernels.cpu.threads import parallel_map
 from gradserve_kernels.job import Array
 from gradserve_kernels.lanes import ceil_div
+from gradserve_kernels.supervision import checkpoint
 
 Result = TypeVar("Result")
 Index = tuple[slice, ...]
@@ -22,6 +22,35 @@ ROW = 256
 SHORT_LANE = 32
 
 
+class Boxes(Sequence[Index]):
+    """Cuts a shape into boxes of at most `room` elements, in C order. `size` is that of one.
+
+    A box is worked out when it is asked for, since a broadcast tensor can have millions.
+    """
+
+    def __init__(self, shape: Sequence[int], room: int) -> None:
+        # For each axis, innermost first: a box's length, and how many boxes lie along it.
+        self._cuts: list[tuple[int, int]] = []
+        self.size = self._count = 1
+        for length in reversed(shape):
+            step = ceil_div(length, ceil_div(length, max(1, room // self.size)))
+            self._cuts.append((step, ceil_div(length, step)))
+            self.size *= step
+            self._count *= ceil_div(length, step)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: Any) -> Any:
+        if not 0 <= number < self._count:
+            raise IndexError(number)
+        box = []
+        for step, count in self._cuts:
+            number, place = divmod(number, count)
+            box.append(slice(place * step, (place + 1) * step))
+        return tuple(box[::-1])
+
+
 class Chunks:
     """A group is a box of lanes, and its parts are boxes of positions in those lanes."""
 
@@ -31,9 +60,9 @@ class Chunks:
         self._size = math.prod(shape)
         last_reduced = max((axis for axis in self._reduced if shape[axis] > 1), default=-1)
         wide = math.prod(shape[last_reduced + 1 :]) >= SHORT_LANE
-        self.parts, length = boxes(shape, self._reduced, ROW if wide else CHUNK_ELEMENTS)
-        self.groups, _ = boxes(shape, self._kept, CHUNK_ELEMENTS // length)
-        self._lanes_innermost = wide or length <= SHORT_LANE
+        self.parts = Boxes([shape[n] for n in self._reduced], ROW if wide else CHUNK_ELEMENTS)
+        self.groups = Boxes([shape[n] for n in self._kept], CHUNK_ELEMENTS // self.parts.size)
+        self._lanes_innermost = wide or self.parts.size <= SHORT_LANE
 
     def each_group(self, work: Callable[[Index, Mapper], None]) -> None:
         """Calls `work(group, map)`. Threads share out the groups, or else each `map`."""
@@ -64,17 +93,11 @@ class Chunks:
 
 
 def _serial_map(function: Callable[[Index], Result], parts: Sequence[Index]) -> list[Result]:
-    return [function(part) for part in parts]
-
-
-def boxes(shape: Shape, axes: Sequence[int], room: int) -> tuple[list[Index], int]:
-    """Boxes over `axes` of at most `room` elements, inner axes first; and the size of one."""
-    cuts, size = [], 1
-    for axis in reversed(axes):
-        step = ceil_div(shape[axis], ceil_div(shape[axis], max(1, room // size)))
-        cuts.append([slice(start, start + step) for start in range(0, shape[axis], step)])
-        size *= step
-    return list(itertools.product(*reversed(cuts))), size
+    results = []
+    for part in parts:
+        checkpoint()
+        results.append(function(part))
+    return results
 
 
 def add_columns(columns: Sequence[Array]) -> Array:
@@ -89,5 +112,5 @@ def fill(target: Array, source: Array) -> None:
     if target.size == 0:
         return
     source = np.broadcast_to(source, target.shape)
-    parts, _ = boxes(target.shape, range(target.ndim), 8 * CHUNK_ELEMENTS)
+    parts = Boxes(target.shape, 8 * CHUNK_ELEMENTS)
     parallel_map(lambda box: np.copyto(target[*box, ...], source[*box, ...]), parts, target.size)

@@ -1,4 +1,4 @@
-"""Runs Numba kernels and NumPy work on several threads.
+"""Runs Numba kernels and NumPy work on several threads, in slices.
 
 Numba's own `parallel=True` either aborts when two threads call it or breaks after a fork, depending
 on the layer it finds. Kernels that release the GIL, on a plain pool, have neither fault.
@@ -7,6 +7,7 @@ on the layer it finds. Kernels that release the GIL, on a plain pool, have neith
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -16,11 +17,21 @@ import numba
 import numpy as np
 from numba.extending import overload
 
+from gradserve_kernels.cpu.cache import keep_on_disk
+from gradserve_kernels.machine import usable_cores
+from gradserve_kernels.supervision import checkpoint
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS
+# Numba's own default knows nothing of CPU quotas.
+_IS_SET = "NUMBA_NUM_THREADS" in os.environ
+THREADS: int = numba.config.NUMBA_NUM_THREADS if _IS_SET else usable_cores()
 # Waking a thread costs about as much as this many elements.
 ELEMENTS_PER_THREAD = 1 << 16
+# A thread reaches a checkpoint after this many elements, which take a few milliseconds.
+SLICE_ELEMENTS = 1 << 20
+# A paused job keeps its threads, so the pool must be able to grow well past one job's worth.
+MOST_JOBS = 256
 _SHARED_SOURCE = sha256(Path(__file__).with_name("numeric.py").read_bytes()).hexdigest()[:8]
 
 
@@ -28,7 +39,9 @@ def kernel(function: Function) -> Function:
     """Compiles on first use, and keeps the result on disk."""
     # Numba notices a change only in a kernel's own file. The name is part of its cache key.
     function.__qualname__ += f"_{_SHARED_SOURCE}"
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    keep_on_disk(dispatcher)
+    return cast(Function, dispatcher)
 
 
 def implements(function: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -40,14 +53,18 @@ def implements(function: Callable[..., Any]) -> Callable[[Function], Function]:
 def in_parallel(work: Callable[..., None], items: int, elements: int, *arguments: object) -> None:
     """Calls `work(first, last, *arguments)` on ranges that together cover `range(items)`."""
     parts = max(1, min(THREADS, items, elements // ELEMENTS_PER_THREAD))
-    others = [
-        _pool(os.getpid()).submit(
-            work, items * part // parts, items * (part + 1) // parts, *arguments
-        )
-        for part in range(1, parts)
-    ]
+    step = max(1, items * SLICE_ELEMENTS // max(1, elements))
+
+    def do_part(part: int) -> None:
+        end = items * (part + 1) // parts
+        for first in range(items * part // parts, end, step):
+            checkpoint()
+            work(first, min(first + step, end), *arguments)
+
+    # The context carries the job's supervisor to the other threads.
+    others = [_pool(os.getpid()).submit(copy_context().run, do_part, n) for n in range(1, parts)]
     try:
-        work(0, items // parts, *arguments)
+        do_part(0)
     finally:
         wait(others)
     for other in others:
@@ -60,13 +77,20 @@ def parallel_map(function: Callable[[Any], Any], items: Sequence[Any], elements:
 
     def work(first: int, last: int) -> None:
         with np.errstate(all="ignore"):
-            results[first:last] = map(function, items[first:last])
+            for number in range(first, last):
+                checkpoint()
+                results[number] = function(items[number])
 
     in_parallel(work, len(items), elements)
     return results
 
 
+def elements_in_hand(elements: int, chunk: int) -> int:
+    """The most elements that all threads hold at once, if each holds one chunk at a time."""
+    return min(elements, THREADS * chunk)
+
+
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(THREADS, f"gradserve-cpu-{process}")
+    return ThreadPoolExecutor(MOST_JOBS * THREADS, f"gradserve-cpu-{process}")

@@ -1,10 +1,9 @@
 """One GPU as a device: opening it, moving tensors to and from it, its memory and its faults."""
 
 import math
-import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -17,16 +16,27 @@ import numpy as np
 from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import DeviceLostError
 from gradserve_kernels.cuda.launch import Kernel
-from gradserve_kernels.cuda.runtime import compiled
+from gradserve_kernels.cuda.runtime import compiled, synchronize, transfer
 from gradserve_kernels.cuda.staging import Staging
 from gradserve_kernels.devices import DeviceUnavailableError, is_cupy
-from gradserve_kernels.job import Array, Job
+from gradserve_kernels.job import GRANULE, Array, Job, total_bytes
+from gradserve_kernels.machine import usable_cores
+from gradserve_kernels.supervision import checkpoint, supervisor
 
 OLDEST_ARCHITECTURE = 75
 # The runtime's and the driver's code alike.
 OUT_OF_MEMORY = 2
-# For the pool's rounding and for the scratch of small jobs, which claims do not count.
+# cuBLAS says NOT_INITIALIZED when it has no memory for a handle, and else ALLOC_FAILED.
+CUBLAS_OUT_OF_MEMORY = (1, 3)
+# For the gaps between the blocks that the pool has split.
 POOL_SLACK = 32 * 2**20
+# A small job's scratch can be more than an eighth of its tensors, but not by more than this.
+LEAST_SCRATCH = 8192
+# The GPU starts the blocks of such a stream ahead of those that other streams have waiting.
+HIGH_PRIORITY = -1
+# In the units of `Job.work`. The quickest program reaches about half of it on an H100.
+WORK_PER_MULTIPROCESSOR_SECOND = 6e10
+BUS_BYTES_PER_SECOND = 64e9
 PHASES = ("upload", "compute", "download")
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
@@ -39,8 +49,11 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.name = f"cuda:{index}"
-        self.description: str = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
-        self._per_thread = threading.local()
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.description: str = properties["name"].decode()
+        multiprocessors: int = properties["multiProcessorCount"]
+        self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * multiprocessors
+        self._idle_streams: dict[int, list[tuple[Any, Staging]]] = {0: [], HIGH_PRIORITY: []}
         self._pool, self._room = cupy.get_default_memory_pool(), 0
         # A finalizer takes it too, and may run on a thread that has it.
         self._counting = threading.RLock()
@@ -52,15 +65,21 @@ class Gpu:
         return outputs
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        with self._selected(), self.thread_stream() as stream:
+        with self._own_stream() as staging:
             if Staging.holds(job, outputs):
-                staging: Staging = self._per_thread.staging
-                return staging.run(job, outputs, stream)
+                return staging.run(job, outputs)
             with suppress(cupy.cuda.memory.OutOfMemoryError):
-                return _round_trip(job, outputs, stream)
+                return _round_trip(job, outputs)
             # The job's first tensors may have split cached blocks, which then cannot be given up.
             self._pool.free_all_blocks()
-            return _round_trip(job, outputs, stream)
+            return _round_trip(job, outputs)
+
+    def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
+        tensors = [*uploads, *job.outputs.values()]
+        return total_bytes(tensors) + GRANULE * len(tensors) + job.scratch_bytes + LEAST_SCRATCH
+
+    def least_seconds(self, work: int, transferred: int) -> float:
+        return work / self._work_per_second + transferred / BUS_BYTES_PER_SECOND
 
     def resident(self, shape: Shape, dtype: DType) -> Array:
         """Not from the pool, where it could pin down a far larger block that it was split from."""
@@ -79,27 +98,40 @@ class Gpu:
         return array
 
     def copy(self, source: Array, target: Array) -> float:
-        start, (to, origin) = perf_counter(), map(_address, (target, source))
-        with self._selected(), self.thread_stream() as stream:
-            if target.size:
-                runtime = cupy.cuda.runtime
-                runtime.memcpyAsync(to, origin, target.nbytes, runtime.memcpyDefault, stream.ptr)
-                stream.synchronize()
+        start = perf_counter()
+        with self._own_stream():
+            try:
+                transfer(_address(target), _address(source), target.nbytes)
+            finally:
+                synchronize()
         return perf_counter() - start
 
-    def thread_stream(self) -> Any:
-        """Each thread has its own, so that their copies and kernels overlap."""
-        if not hasattr(self._per_thread, "stream"):
-            self._per_thread.staging = Staging(self.index)
-            self._per_thread.stream = cupy.cuda.Stream(non_blocking=True)
-        return self._per_thread.stream
+    @contextmanager
+    def _own_stream(self) -> Iterator[Staging]:
+        """Makes a stream current that no other job is using, so that copies and kernels overlap.
+
+        The stream that was used last is taken first, since the pool caches memory for each.
+        """
+        current = supervisor.get()
+        priority = HIGH_PRIORITY if current and current.is_small else 0
+        with self._selected():
+            try:
+                stream, staging = self._idle_streams[priority].pop()
+            except IndexError:
+                stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+                staging = Staging(self.index)
+            try:
+                with stream:
+                    yield staging
+            finally:
+                self._idle_streams[priority].append((stream, staging))
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         def compile_one(kernel: Kernel) -> None:
             with self._selected():
                 compiled(kernel)
 
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "gradserve-warm") as threads:
+        with ThreadPoolExecutor(min(16, usable_cores()), "gradserve-warm") as threads:
             list(threads.map(compile_one, kernels))
 
     def host_memory(self, size: int) -> Array:
@@ -148,23 +180,37 @@ class Gpu:
                 raise MemoryError(str(error)) from error
             self.check()
             raise
+        except RuntimeError as error:
+            # cuBLAS and Thrust have errors of their own for the same two causes.
+            self.check()
+            if is_out_of_memory(error):
+                raise MemoryError(str(error)) from error
+            raise
 
 
-def _round_trip(job: Job, outputs: Mapping[str, Array], stream: Any) -> dict[str, float]:
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # By name, since naming the class would load cuBLAS, which only matmul needs.
+    if type(error).__name__ == "CUBLASError":
+        return getattr(error, "status", None) in CUBLAS_OUT_OF_MEMORY
+    return "bad_alloc" in str(error) or "cudaErrorMemoryAllocation" in str(error)
+
+
+def _round_trip(job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
     try:
         marks = [_event()]
         inputs = {name: _place(array) for name, array in job.inputs.items()}
         marks.append(_event())
         results = job.allocate(cupy.empty, {n: a for n, a in outputs.items() if is_cupy(a)})
+        checkpoint()
         job.run("cuda", inputs, results)
         marks.append(_event())
         for name, result in results.items():
-            if result.size and result is not outputs[name]:
-                result.data.copy_to_host_async(outputs[name].ctypes.data, result.nbytes)
+            if result is not outputs[name]:
+                transfer(_address(outputs[name]), _address(result), result.nbytes)
         marks.append(_event())
     finally:
         # After an error too: the caller will reuse memory that a copy may be reading.
-        stream.synchronize()
+        synchronize()
     spans = zip(PHASES, pairwise(marks), strict=True)
     return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in spans}
 
@@ -201,10 +247,9 @@ def open_gpu(index: int) -> Gpu:
 def _place(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         placed = cupy.empty(array.shape, array.dtype)
-        if array.size:
-            # Pageable memory is staged before this returns; pinned memory must outlive the copy.
-            host = np.ascontiguousarray(array)
-            placed.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+        # Pageable memory is staged before this returns; pinned memory must outlive the copy.
+        host = np.ascontiguousarray(array)
+        transfer(_address(placed), _address(host), host.nbytes)
         return placed
     if array.flags.c_contiguous:
         return array

@@ -14,6 +14,9 @@ from gradserve_kernels.lanes import ceil_div
 WARP = 32
 VECTOR_BYTES = 16
 LEVEL_THREADS = 512
+# The most work that a job queues between two checkpoints, in the units of `Job.work`. It takes a
+# few milliseconds on an H100, and a few tenths of a second in float64 on the slowest cards.
+SLICE_WORK = 1 << 32
 # By size: the element type for kernels that only move bits.
 BITS = {2: "short", 4: "int32", 8: "int64", 16: "complex128"}
 HEADERS = Path(__file__).parent

@@ -1,5 +1,6 @@
 """What ops use of CuPy: scratch memory, compiling and launching, all on the current stream."""
 
+import threading
 from functools import cache
 from typing import Any
 
@@ -7,8 +8,55 @@ import cupy
 import numpy as np
 
 from gradserve_kernels.compiling import compiling
-from gradserve_kernels.cuda.launch import OPTIONS, VECTOR_BYTES, Kernel, Launch, Limits, source_text
+from gradserve_kernels.cuda.launch import (
+    OPTIONS,
+    SLICE_WORK,
+    VECTOR_BYTES,
+    Kernel,
+    Launch,
+    Limits,
+    source_text,
+)
 from gradserve_kernels.job import Array
+from gradserve_kernels.supervision import supervisor
+
+# A copy to or from the host goes in slices of this size, so that other jobs' copies get between.
+SLICE_BYTES = 32 * 2**20
+
+
+class _Queued(threading.local):
+    """The work that this thread has queued since it last waited for its stream."""
+
+    work = 0
+
+
+_queued = _Queued()
+
+
+def pace(work: int) -> None:
+    """A checkpoint before `work` is queued. Queued work cannot be stopped, so it is kept short."""
+    if (current := supervisor.get()) is None:
+        return
+    if _queued.work and _queued.work + work > SLICE_WORK:
+        synchronize()
+    _queued.work += work
+    current.checkpoint()
+
+
+def synchronize() -> None:
+    cupy.cuda.get_current_stream().synchronize()
+    _queued.work = 0
+
+
+def transfer(target: int, source: int, size: int) -> None:
+    """Queues a copy of `size` bytes between two addresses, of the host or of the GPU."""
+    runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()
+    for first in range(0, size, SLICE_BYTES):
+        count = min(SLICE_BYTES, size - first)
+        pace(count * SLICE_WORK // SLICE_BYTES)
+        runtime.memcpyAsync(
+            target + first, source + first, count, runtime.memcpyDefault, stream.ptr
+        )
 
 
 def aligned(*arrays: Array) -> bool:
@@ -32,12 +80,12 @@ def copy(target: Array, source: Array) -> None:
 
 
 class Flag:
-    """An int in host memory that a kernel can set. Leaving the block waits up to `mark`."""
+    """An int64 in host memory that a kernel can set. Leaving the block waits up to `mark`."""
 
     def __init__(self) -> None:
-        memory = cupy.cuda.alloc_pinned_memory(4)
+        memory = cupy.cuda.alloc_pinned_memory(8)
         self.address: int = memory.ptr
-        self._value = np.frombuffer(memory, np.int32, 1)
+        self._value = np.frombuffer(memory, np.int64, 1)
         self._value[0] = 0
         self._marked = cupy.cuda.Event(disable_timing=True)
 
@@ -51,8 +99,8 @@ class Flag:
         self._marked.synchronize()
 
     @property
-    def is_set(self) -> bool:
-        return bool(self._value[0])
+    def value(self) -> int:
+        return int(self._value[0])
 
 
 def limits() -> Limits:

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from time import perf_counter
-from typing import Any
 
 import cupy
 import numpy as np
 
 from gradserve_core.dtypes import DType, Shape
+from gradserve_kernels.cuda.runtime import synchronize
 from gradserve_kernels.job import Array, Job
 
 SLOTS, SLOT_BYTES = 4, 4096
 
 
 class Staging:
-    """For one thread. A tensor has a slot, which both the host and the GPU can address."""
+    """For one stream. A tensor has a slot, which both the host and the GPU can address."""
 
     def __init__(self, index: int) -> None:
         pinned = cupy.cuda.PinnedMemory(SLOTS * SLOT_BYTES)
@@ -30,7 +30,7 @@ class Staging:
             type(tensor) is np.ndarray and tensor.nbytes <= SLOT_BYTES for tensor in tensors
         )
 
-    def run(self, job: Job, outputs: Mapping[str, Array], stream: Any) -> dict[str, float]:
+    def run(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
         start, inputs, results, staged = perf_counter(), {}, {}, []
         for slot, (name, array) in enumerate(job.inputs.items()):
             on_host, inputs[name] = self._views(slot, array.shape, array.dtype)
@@ -42,7 +42,7 @@ class Staging:
         try:
             job.run("cuda", inputs, results)
         finally:
-            stream.synchronize()
+            synchronize()
         computed = perf_counter()
         for array, on_host in staged:
             array[...] = on_host

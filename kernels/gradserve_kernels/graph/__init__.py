@@ -15,7 +15,7 @@ from gradserve_core.options import pack_options
 from gradserve_kernels.checks import check_flag
 from gradserve_kernels.graph.schedule import Schedule, schedule
 from gradserve_kernels.graph.tape import Tape
-from gradserve_kernels.job import Job, Outline, Tensor
+from gradserve_kernels.job import Culprit, Job, Outline, Tensor
 
 # The plans that are kept may have this many kernel runs and kilobytes of requests between them.
 MOST_CACHED = 20_000
@@ -37,10 +37,11 @@ def graph(
     options = pack_options({"steps": steps, "output": output, "wrt": wrt})
     outlines = tuple((name, Outline(each.shape, each.dtype)) for name, each in inputs.items())
     seed = None if out_grad is None else Outline(out_grad.shape, out_grad.dtype)
-    plan, used, _ = _plan(options, outlines, seed, check_flag("return_out", return_out))
+    plan, used, heaviest, _ = _plan(options, outlines, seed, check_flag("return_out", return_out))
     tensors = {f"inputs.{name}": tensor for name, tensor in inputs.items()} | {"out_grad": out_grad}
     needed = {name: tensor for name, tensor in tensors.items() if name in used}
-    return Job(__name__, plan, needed, plan.outputs, plan.peak_bytes)
+    costs = (plan.peak_bytes, plan.work, len(plan.runs), heaviest)
+    return Job(__name__, plan, needed, plan.outputs, *costs)
 
 
 def arranged(outputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,8 +56,8 @@ def _plan(
     inputs: tuple[tuple[str, Outline], ...],
     out_grad: Outline | None,
     return_out: bool,
-) -> tuple[Schedule, set[str], int]:
-    """With the names of the buffers that it uses, and its weight in the cache."""
+) -> tuple[Schedule, set[str], Culprit | None, int]:
+    """With the names of the buffers that it uses, its heaviest step and its weight in the cache."""
     request, tape = msgspec.msgpack.decode(options), Tape(dict(inputs))
     tape.record(request["steps"])
     out = tape.output(request["output"])
@@ -64,4 +65,5 @@ def _plan(
     wanted = {f"grads.{name}": node for name, node in grads.items()}
     plan = schedule({"out": out} | wanted if return_out else wanted)
     used = {name for run in plan.runs for _, name, _ in run.tensors}
-    return plan, used, 1 + len(plan.runs) + len(inputs) + len(options) // 1024
+    weight = 1 + len(plan.runs) + len(inputs) + len(options) // 1024
+    return plan, used, tape.heaviest_step(request["output"]), weight

@@ -4,7 +4,12 @@ import numpy as np
 
 from gradserve_kernels.graph.schedule import Schedule
 from gradserve_kernels.job import Array
+from gradserve_kernels.supervision import checkpoint
 
 
 def run(schedule: Schedule, **tensors: Array) -> None:
-    schedule.execute("cpu", np.empty, tensors)
+    schedule.execute("cpu", np.empty, lambda work: checkpoint(), tensors)
+
+
+def workspace(schedule: Schedule, **tensors: Array) -> int:
+    return schedule.cpu_workspace

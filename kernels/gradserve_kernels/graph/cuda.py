@@ -2,7 +2,7 @@
 
 import cupy
 
-from gradserve_kernels.cuda.runtime import aligned, copy
+from gradserve_kernels.cuda.runtime import aligned, copy, pace
 from gradserve_kernels.graph.schedule import Schedule
 from gradserve_kernels.job import Array
 
@@ -13,4 +13,4 @@ def run(schedule: Schedule, **tensors: Array) -> None:
         if not aligned(array):
             tensors[name] = cupy.empty(array.shape, array.dtype)
             copy(tensors[name], array)
-    schedule.execute("cuda", cupy.empty, tensors)
+    schedule.execute("cuda", cupy.empty, pace, tensors)

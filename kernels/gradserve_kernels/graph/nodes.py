@@ -211,7 +211,12 @@ def call(job: Job) -> Node:
 
 
 def forward_call(
-    family: Any, spec: object, inputs: Mapping[str, Node], out: Outline, scratch: int | None = None
+    family: Any,
+    spec: object,
+    inputs: Mapping[str, Node],
+    out: Outline,
+    scratch: int | None = None,
+    work: int | None = None,
 ) -> Node:
     """`family` is a package of `forward`."""
-    return call(Job(family.__name__, spec, inputs, {"out": out}, scratch))
+    return call(Job(family.__name__, spec, inputs, {"out": out}, scratch, work))

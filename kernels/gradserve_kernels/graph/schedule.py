@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from gradserve_core.dtypes import DType, Shape
@@ -21,10 +22,7 @@ from gradserve_kernels.graph.nodes import (
     dense,
     whole,
 )
-from gradserve_kernels.job import Array, Job, Outline, implementation
-
-# What a GPU's allocator rounds a buffer up to.
-GRANULE = 512
+from gradserve_kernels.job import GRANULE, Array, Job, Outline, implementation
 
 
 class Run(NamedTuple):
@@ -34,6 +32,7 @@ class Run(NamedTuple):
     spec: object
     tensors: tuple[tuple[str, str, Outline], ...]
     frees: tuple[str, ...]
+    work: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,22 +43,41 @@ class Schedule:
     peak_bytes: int
     serial: int = field(default_factory=itertools.count().__next__)
 
+    @cached_property
+    def work(self) -> int:
+        return sum(run.work for run in self.runs)
+
+    @cached_property
+    def cpu_workspace(self) -> int:
+        sizes = (
+            implementation(run.family, "cpu").workspace(
+                run.spec, **{parameter: outline for parameter, _, outline in run.tensors}
+            )
+            for run in self.runs
+        )
+        return max(sizes, default=0)
+
     def __hash__(self) -> int:
         # Unlike an id, it never passes to a later plan.
         return self.serial
 
     def execute(
-        self, backend: str, empty: Callable[[Shape, DType], Array], buffers: dict[str, Array]
+        self,
+        backend: str,
+        empty: Callable[[Shape, DType], Array],
+        pace: Callable[[int], None],
+        buffers: dict[str, Array],
     ) -> None:
-        """`buffers` has the inputs and the outputs."""
-        for family, spec, tensors, frees in self.runs:
+        """`buffers` has the inputs and the outputs. `pace` is told each run's work beforehand."""
+        for family, spec, tensors, frees, work in self.runs:
+            pace(work)
             arguments = {}
             for parameter, name, (shape, dtype) in tensors:
                 if name not in buffers:
                     buffers[name] = empty(shape, dtype)
                 is_as_seen = buffers[name].shape == shape
                 arguments[parameter] = buffers[name] if is_as_seen else buffers[name].reshape(shape)
-            implementation(family, backend)(spec, **arguments)
+            implementation(family, backend).run(spec, **arguments)
             for name in frees:
                 del buffers[name]
 
@@ -102,7 +120,7 @@ def _jobs(node: Node, fusion: Fusion) -> Iterator[Job]:
             expression.program(target, node.dtype, is_summed),
             Outline(node.shape, node.dtype),
         )
-        return Job(pointwise.__name__, program, expression.reads, {"out": out}, 0)
+        return Job(pointwise.__name__, program, expression.reads, {"out": out}, 0, program.work)
 
     def of(operand: Node, target: Window) -> Expression:
         return fusion.operand(operand, machine_for(operand.dtype), math.prod(target.shape))
@@ -139,5 +157,6 @@ def _with_lifetimes(
         held -= sum(buffer.nbytes + GRANULE for buffer in ended)
         live.difference_update(ended)
         named = tuple((key, names[buffer], outline) for key, buffer, outline in tensors)
-        runs.append(Run(job.family, job.spec, named, tuple(names[each] for each in ended)))
+        frees = tuple(names[each] for each in ended)
+        runs.append(Run(job.family, job.spec, named, frees, job.work))
     return tuple(runs), peak

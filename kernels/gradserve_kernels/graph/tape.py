@@ -12,11 +12,12 @@ from gradserve_core.dtypes import MASK, MAX_RANK, NAMES, promote
 from gradserve_core.errors import GradserveError, InvalidArgumentError, TooLargeError, quote
 from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.checks import check_result_shape, wrong
+from gradserve_kernels.forward.matmul import FUSED_PER_UNIT
 from gradserve_kernels.graph.nodes import Input, Node, Number, broadcast, cast, full, reshape
 from gradserve_kernels.graph.steps import STEPS
 from gradserve_kernels.graph.steps.folds import total
 from gradserve_kernels.graph.steps.rules import Pullback
-from gradserve_kernels.job import Outline
+from gradserve_kernels.job import Culprit, Outline
 
 LONGEST_NAME = 200
 MOST_JOINED = 1024
@@ -31,6 +32,8 @@ class Tape:
         self._values: dict[str, Node] = {}
         # For each step, the names that it read, each with the way from its gradient to theirs.
         self._pullbacks: dict[str, list[tuple[str, Pullback]]] = {}
+        # For each step, its op and the names that it read, in the request's order.
+        self._steps: dict[str, tuple[str, list[str]]] = {}
         for name, outline in inputs.items():
             self._define("inputs", name, Input(*outline, (), f"inputs.{name}"))
 
@@ -69,6 +72,24 @@ class Tape:
                     grads[operand] = grads[operand] + grad if operand in grads else grad
         return {name: grads.get(name) or full(*self._inputs[name], 0) for name in wanted}
 
+    def heaviest_step(self, output: str) -> Culprit | None:
+        """Of equally heavy steps the first is named, since that is where a broadcast blew up."""
+        needed, heaviest, most = {output}, None, 0
+        for number, (name, (op, reads)) in reversed(list(enumerate(self._steps.items()))):
+            if name in needed or f"{name}.indices" in needed:
+                needed.update(reads)
+                shapes, out = [self._values[each].shape for each in reads], self._values[name]
+                size = max(map(math.prod, [out.shape, *shapes]))
+                size += out.size * shapes[0][-1] // FUSED_PER_UNIT if op == "matmul" else 0
+                if size >= most:
+                    most, heaviest = size, (number, name, op, shapes[:3], out.shape)
+        if heaviest is None:
+            return None
+        number, name, op, shapes, shape = heaviest
+        of = " and ".join(str(list(each)) for each in shapes) or "numbers"
+        words = f"step, {quote(name)}, is the {op} of {of}, with shape {list(shape)}"
+        return Culprit(f"steps[{number}]", words)
+
     def _record(self, arguments: dict[Any, Any]) -> None:
         name, op = arguments.pop("name", None), arguments.pop("op", None)
         if not isinstance(op, str) or op not in STEPS:
@@ -97,6 +118,7 @@ class Tape:
         self._pullbacks[name] = [
             (sources[key], pull) for key, pull in result.pullbacks.items() if key in sources
         ]
+        self._steps[name] = op, [each for each in sources.values() if each in self._values]
         if result.indices:
             self._define("name", f"{name}.indices", result.indices)
 

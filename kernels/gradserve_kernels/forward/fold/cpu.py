@@ -1,11 +1,13 @@
 """Folds on the CPU."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
 
-from gradserve_kernels.cpu.chunks import Chunks, Index, Mapper, add_columns
+from gradserve_kernels.cpu.chunks import CHUNK_ELEMENTS, Chunks, Index, Mapper, add_columns
+from gradserve_kernels.cpu.threads import elements_in_hand
 from gradserve_kernels.forward.fold import Fold
 from gradserve_kernels.job import Array
 
@@ -23,6 +25,11 @@ def run(fold: Fold, x: Array, out: Array) -> None:
         chunks.write(out, group, None, of_parts(parts))
 
     chunks.each_group(work)
+
+
+def workspace(fold: Fold, x: Array, out: Array) -> int:
+    itemsize = 16 if x.dtype.kind == "c" else 8
+    return elements_in_hand(math.prod(fold.shape), CHUNK_ELEMENTS) * 4 * itemsize
 
 
 def _product(rows: Array) -> Array:

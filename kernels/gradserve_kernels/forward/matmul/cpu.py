@@ -2,8 +2,23 @@
 
 import numpy as np
 
+from gradserve_kernels.forward.matmul import Product
 from gradserve_kernels.job import Array
+from gradserve_kernels.supervision import checkpoint
+
+# Two cores take a few hundredths of a second for this. Smaller blocks would slow many cores down.
+BLOCK_WORK = 1 << 27
 
 
-def run(spec: None, x: Array, y: Array, out: Array) -> None:
-    np.matmul(x, y, out)
+def run(product: Product, x: Array, y: Array, out: Array) -> None:
+    for in_x, in_y, in_out, adds in product.blocks(BLOCK_WORK):
+        checkpoint()
+        if adds:
+            out[in_out] += np.matmul(x[in_x], y[in_y])
+        else:
+            np.matmul(x[in_x], y[in_y], out[in_out])
+
+
+def workspace(product: Product, **tensors: Array) -> int:
+    """The product's scratch already covers a block's result."""
+    return 0

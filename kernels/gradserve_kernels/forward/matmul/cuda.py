@@ -3,11 +3,25 @@
 import cupy
 
 from gradserve_kernels.compiling import compiling
-from gradserve_kernels.cuda.runtime import copy
+from gradserve_kernels.cuda.launch import SLICE_WORK
+from gradserve_kernels.cuda.runtime import copy, pace
+from gradserve_kernels.forward.matmul import Product
 from gradserve_kernels.job import Array
 
 
-def run(spec: None, x: Array, y: Array, out: Array) -> None:
-    with compiling(__name__, x.dtype):
-        product = cupy.matmul(x[0], y[0]) if len(x) == 1 else cupy.matmul(x, y)
-        copy(out, cupy.ascontiguousarray(product))
+def run(product: Product, x: Array, y: Array, out: Array) -> None:
+    if product.work <= SLICE_WORK:
+        with compiling(__name__, x.dtype):
+            copy(out, cupy.ascontiguousarray(_multiplied(x, y)))
+        return
+    for in_x, in_y, in_out, adds in product.blocks(SLICE_WORK):
+        pace(SLICE_WORK)
+        with compiling(__name__, x.dtype, adds):
+            if adds:
+                cupy.add(out[in_out], _multiplied(x[in_x], y[in_y]), out[in_out])
+            else:
+                out[in_out] = _multiplied(x[in_x], y[in_y])
+
+
+def _multiplied(x: Array, y: Array) -> Array:
+    return cupy.matmul(x[0], y[0])[None] if len(x) == 1 else cupy.matmul(x, y)

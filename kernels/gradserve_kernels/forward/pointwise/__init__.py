@@ -3,6 +3,7 @@
 The run is a program for a small stack machine. Programs are data, so four kernels serve them all.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ STACK_DEPTH = 2
 WARP_ELEMENTS = 512
 # In place of an operand's number.
 NOTHING, STACK = MOST_OPERANDS, MOST_OPERANDS + 1
+# The ops that cost more than an addition.
+_WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "power"], 3)
 
 
 class Window(NamedTuple):
@@ -60,6 +63,17 @@ class Program:
     target: Window
     dtype: DType
     is_summed: bool
+
+    @property
+    def work_per_element(self) -> int:
+        """In the units of `Job.work`."""
+        work = 2 + sum(_WORK.get(instruction.op, 1) for instruction in self.code)
+        # A sum is formed in 64 bits, so narrower results are converted first.
+        return work + 2 * (self.is_summed and self.machine.itemsize < 8)
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.target.shape) * self.work_per_element
 
 
 def machine_for(dtype: DType) -> DType:

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gradserve_core.dtypes import DType
-from gradserve_kernels.cpu.chunks import Index, boxes
-from gradserve_kernels.cpu.threads import parallel_map
+from gradserve_kernels.cpu.chunks import Boxes
+from gradserve_kernels.cpu.threads import elements_in_hand, parallel_map
 from gradserve_kernels.forward.pointwise import NOTHING, STACK, Program, Window
 from gradserve_kernels.job import Array
 
 CHUNK_ELEMENTS = 1 << 16
+# The boxes' sums are Python objects until they are added, so only this many are kept at once.
+BOXES_AT_ONCE = 1024
 
 
 def run(program: Program, out: Array, **inputs: Array) -> None:
@@ -25,8 +27,10 @@ def run(program: Program, out: Array, **inputs: Array) -> None:
         for number, (dtype, window, value) in enumerate(program.operands)
     ]
     target = None if program.is_summed else _view(out, program.target)
+    boxes = Boxes(shape, CHUNK_ELEMENTS)
 
-    def work(box: Index) -> Any:
+    def work(number: int) -> Any:
+        box = boxes[number]
         chunks = [_converted(each[box], machine) if each.ndim else each for each in operands]
         results = _evaluate(program, chunks)
         if target is not None:
@@ -35,9 +39,20 @@ def run(program: Program, out: Array, **inputs: Array) -> None:
         lengths = [len(range(size)[part]) for size, part in zip(shape, box, strict=True)]
         return _converted(np.broadcast_to(results, lengths), out.dtype).sum()
 
-    sums = parallel_map(work, boxes(shape, range(len(shape)), CHUNK_ELEMENTS)[0], math.prod(shape))
     if program.is_summed:
-        out[0], out[1:] = np.sum(sums), 0
+        out[:] = 0
+    for first in range(0, len(boxes), BOXES_AT_ONCE):
+        numbers = range(first, min(first + BOXES_AT_ONCE, len(boxes)))
+        sums = parallel_map(work, numbers, len(numbers) * boxes.size)
+        if program.is_summed:
+            out[first // BOXES_AT_ONCE % len(out)] += np.sum(sums)
+
+
+def workspace(program: Program, **tensors: Array) -> int:
+    """Each operand may be converted to a chunk of its own. The stack and one op need the rest."""
+    chunks = sum(each.window is not None for each in program.operands) + 8
+    elements = elements_in_hand(math.prod(program.target.shape), CHUNK_ELEMENTS)
+    return elements * chunks * program.machine.itemsize
 
 
 def _evaluate(program: Program, operands: list[Array]) -> Array:

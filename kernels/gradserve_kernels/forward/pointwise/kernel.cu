@@ -255,16 +255,18 @@ template <class M> struct Machine {
   __device__ static M dropped(M a, M mask) { return mask == M{} ? a : M{}; }
 };
 
+// Runs the elements from `first` up to `last`, so that a long program can be several launches. Both
+// are multiples of a warp's share, except at the program's end. Sums go on from the launch before.
 template <class M>
 __global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_program(
     const __grid_constant__ Program program, const __grid_constant__ Buffers buffers,
-    int64 warps) {
+    int64 warps, int64 first, int64 last) {
   constexpr int SIZE = Machine<M>::SIZE;
   const int64 warp = thread_in_grid() / WARP;
   if (warp >= warps) return;
   decltype(widest(M{})) sum{};
 #pragma unroll 1
-  for (int64 start = warp * SIZE * WARP; start < program.size; start += warps * SIZE * WARP) {
+  for (int64 start = first + warp * SIZE * WARP; start < last; start += warps * SIZE * WARP) {
     const bool is_whole = start + SIZE * WARP <= program.size;
     const Machine<M> machine{program, start + threadIdx.x % WARP * PACKET, is_whole};
     M held[SIZE] = {};
@@ -275,5 +277,7 @@ __global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_program(
   if (program.target.access != SUMMED) return;
   for (int step = 1; step < WARP; step *= 2) sum = sum + shuffle_xor(sum, step);
   if (threadIdx.x % WARP) return;
-  as_typed(program.target.type, buffers.target, [&](auto* sums) { assign(sums[warp], sum); });
+  as_typed(program.target.type, buffers.target, [&](auto* sums) {
+    assign(sums[warp], first ? convert<decltype(sum)>(sums[warp]) + sum : sum);
+  });
 }

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import DTYPES, MASK, MAX_RANK, NAMES, DType, Shape
 from gradserve_kernels.cuda.grid import FLAT_THREADS, divisor
-from gradserve_kernels.cuda.launch import WARP, Kernel, Launch, int64_struct
+from gradserve_kernels.cuda.launch import SLICE_WORK, WARP, Kernel, Launch, int64_struct, round_up
 from gradserve_kernels.forward import pointwise
 from gradserve_kernels.forward.pointwise import Operand, Program, machine_for, partial_sums
 from gradserve_kernels.lanes import ceil_div, strides_of
@@ -31,8 +31,17 @@ _TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK))}
 _OPERAND_FIELDS = 4 + MAX_RANK
 
 
-def plan(program: Program) -> tuple[Launch, NDArray[Any], int]:
-    """With its number of warps. For aligned buffers, and a program that has elements."""
+class Plan(NamedTuple):
+    """`launch` is started once for each slice, and `firsts` has the slices' first elements."""
+
+    launch: Launch
+    fields: NDArray[Any]
+    warps: int
+    firsts: range
+
+
+def plan(program: Program) -> Plan:
+    """For aligned buffers, and a program that has elements."""
     shape, target = program.target.shape, Operand(program.dtype, program.target)
     operands = [target, *program.operands]
     axes = _merged(shape, [each.window.strides if each.window else None for each in operands])
@@ -49,11 +58,21 @@ def plan(program: Program) -> tuple[Launch, NDArray[Any], int]:
     most = (1 + pointwise.MOST_OPERANDS) * _OPERAND_FIELDS
     fields += _padded([field for each in described for field in each], most)
     fields += np.frombuffer(words.ljust(4 * MOST_WORDS, b"\0"), np.int64).tolist()
-    size = fields[0]
-    warps = partial_sums(size) if program.is_summed else ceil_div(size, pointwise.WARP_ELEMENTS)
+    size, step = fields[0], _slice_elements(program, described, len(axes))
+    warps = ceil_div(min(size, step), pointwise.WARP_ELEMENTS)
+    warps = partial_sums(size) if program.is_summed else warps
     grid = (ceil_div(warps * WARP, FLAT_THREADS),)
     launch = Launch(next(kernels_for(program.machine)), grid, (FLAT_THREADS,))
-    return launch, int64_struct(*fields), warps
+    return Plan(launch, int64_struct(*fields), warps, range(0, size, step))
+
+
+def _slice_elements(program: Program, operands: list[list[int]], rank: int) -> int:
+    """Unlike `Program.work`, this must not be too hopeful, so it counts the kernel's slow paths."""
+    one_by_one = sum(each[0] & 0xFF in (REPEATED, SCATTERED) for each in operands)
+    powers = sum(instruction.op == "power" for instruction in program.code)
+    work = program.work_per_element + 2 * (rank + 2) * one_by_one + 16 * powers
+    work *= {"f": program.machine.itemsize // 4, "i": 2, "c": 16}[program.machine.kind]
+    return round_up(SLICE_WORK // work, pointwise.WARP_ELEMENTS)
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:

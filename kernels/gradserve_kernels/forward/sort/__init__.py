@@ -2,3 +2,5 @@
 
 # CuPy sorts rows as (row, value) pairs with their positions, and merges through a second copy.
 SCRATCH_PER_ELEMENT = 64
+# In the units of `Job.work`. It is low because NumPy sorts an ordered row in a single pass.
+WORK_PER_ELEMENT = 8

@@ -110,9 +110,9 @@ def _first_places(rows: Node, k: int, largest: bool) -> Node:
     def columns(matrix: Node, taken: range) -> Node:
         return view(matrix, sliced(window_of(matrix), [range(count), taken]))
 
-    scratch = rows.size * sort.SCRATCH_PER_ELEMENT
+    costs = rows.size * sort.SCRATCH_PER_ELEMENT, rows.size * sort.WORK_PER_ELEMENT
     order = forward_call(
-        sort, None, {"x": columns(rows, along)}, Outline(rows.shape, INDEX), scratch
+        sort, None, {"x": columns(rows, along)}, Outline(rows.shape, INDEX), *costs
     )
     first = columns(order, along[:k])
     return apply("subtract", length - 1, first) if largest else first

@@ -58,6 +58,6 @@ def _product(x: Node, y: Node) -> Node:
         # BLAS has no integers.
         out = total(reshape(x, (count, m, k, 1)) * reshape(y, (count, 1, k, n)), [2])
     else:
-        outline = Outline((count, m, n), x.dtype)
-        out = forward_call(blas, None, {"x": x, "y": y}, outline, outline.nbytes)
+        product, outline = blas.Product(count, m, k, n, x.dtype), Outline((count, m, n), x.dtype)
+        out = forward_call(blas, product, {"x": x, "y": y}, outline, product.scratch, product.work)
     return reshape(out, (*stack, m, n))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradserve_kernels.compiling import compiling
 from gradserve_kernels.cpu.numeric import flat, flat_input, narrow, times, wide_dtype, widen
-from gradserve_kernels.cpu.threads import in_parallel, kernel
+from gradserve_kernels.cpu.threads import elements_in_hand, in_parallel, kernel
 from gradserve_kernels.job import Array
 from gradserve_kernels.lanes import ceil_div
 from gradserve_kernels.ops.cumprod import Scan
@@ -35,11 +35,17 @@ def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
     arguments = (flat_input(x), flat_input(out_grad), flat(x_grad), spans, cut, *scan[1:])
     work = _side_by_side if width >= FEWEST_COLUMNS else _one_by_one
     with compiling(work, x.dtype):
-        if tiles > 1:
-            in_parallel(work, items, x.size, *arguments, False)
-            with compiling(_spans_to_carries, spans.dtype):
-                _spans_to_carries(spans)
-        in_parallel(work, items, x.size, *arguments, True)
+        work(0, 0, *arguments, True)
+    if tiles > 1:
+        in_parallel(work, items, x.size, *arguments, False)
+        with compiling(_spans_to_carries, spans.dtype):
+            _spans_to_carries(spans)
+    in_parallel(work, items, x.size, *arguments, True)
+
+
+def workspace(scan: Scan, x: Array, **others: Array) -> int:
+    """Each thread keeps one tile, in the wide dtype."""
+    return elements_in_hand(x.size, TILE_ELEMENTS) * wide_dtype(x.dtype).itemsize
 
 
 @kernel

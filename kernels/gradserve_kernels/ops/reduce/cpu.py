@@ -4,7 +4,8 @@ from functools import reduce
 
 import numpy as np
 
-from gradserve_kernels.cpu.chunks import Chunks, Index, Mapper, fill
+from gradserve_kernels.cpu.chunks import CHUNK_ELEMENTS, Boxes, Chunks, Index, Mapper, fill
+from gradserve_kernels.cpu.threads import elements_in_hand, parallel_map
 from gradserve_kernels.job import Array
 from gradserve_kernels.ops.reduce.reduction import Reduction
 from gradserve_kernels.ops.reduce.rules import RULES
@@ -19,10 +20,28 @@ def run(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -
     if x is not None:
         _apply_rule(reduction, x.reshape(shape), out_grad, x_grad)
     elif name == "Mean":
-        shares, wide = np.empty_like(out_grad), np.promote_types(out_grad.dtype, "f8")
-        fill(x_grad, np.divide(out_grad, reduction.length, shares, dtype=wide, casting="unsafe"))
+        fill(x_grad, _shares(out_grad, reduction.length))
     else:
         fill(x_grad, out_grad if name == "Total" else np.zeros((), out_grad.dtype))
+
+
+def workspace(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -> int:
+    if x is None:
+        return out_grad.nbytes if reduction.rule.name == "Mean" else 0
+    rule = RULES[reduction.rule.name](reduction.rule, x.dtype)
+    elements = elements_in_hand(x.size, CHUNK_ELEMENTS)
+    lanes = min(out_grad.size, elements)
+    return (elements * rule.matrices + lanes * rule.columns) * rule.dtype.itemsize
+
+
+def _shares(out_grad: Array, length: int) -> Array:
+    shares, wide = np.empty_like(out_grad), np.promote_types(out_grad.dtype, "f8")
+
+    def divide(box: Index) -> None:
+        np.divide(out_grad[box], length, shares[box], dtype=wide, casting="unsafe")
+
+    parallel_map(divide, Boxes(shares.shape, CHUNK_ELEMENTS), shares.size)
+    return shares
 
 
 def _apply_rule(reduction: Reduction, x: Array, out_grad: Array, x_grad: Array) -> None:

@@ -18,6 +18,8 @@ from gradserve_kernels.ops.reduce.reduction import Rule
 
 class Base:
     keyed = summed = True
+    # The most matrices and columns that the rule holds at once. Its memory is claimed from these.
+    matrices, columns = 7, 8
 
     def __init__(self, rule: Rule, dtype: DType) -> None:
         self.order, self.epsilon, self.split_ties = rule.order, rule.epsilon, rule.split_ties
@@ -53,6 +55,10 @@ class Norm1(Exact):
 
 
 class Extreme(Exact):
+    def __init__(self, rule: Rule, dtype: DType) -> None:
+        super().__init__(rule, dtype)
+        self.matrices, self.columns = 5 if math.isinf(rule.order) else 3, 7
+
     def _keys(self, x: Array) -> Array:
         keys = abs(x) if math.isinf(self.order) else x
         return -keys if self.order < 0 else keys

@@ -26,3 +26,12 @@ def run(
             fill(value_grad.reshape(window.shape), window)
         else:
             fold.run(Fold("SumFold", window.shape, assignment.summed), window, value_grad)
+
+
+def workspace(
+    assignment: Assignment, out_grad: Array, x_grad: Array = None, value_grad: Array = None
+) -> int:
+    if value_grad is None or not assignment.summed:
+        return 0
+    summing = Fold("SumFold", tuple(map(len, assignment.window)), assignment.summed)
+    return fold.workspace(summing, out_grad, value_grad)

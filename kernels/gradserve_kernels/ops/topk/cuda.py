@@ -3,7 +3,7 @@
 from gradserve_kernels.cuda.runtime import Flag, clear, scratch, start
 from gradserve_kernels.job import Array
 from gradserve_kernels.ops.topk import Scatter
-from gradserve_kernels.ops.topk.faults import check_indices
+from gradserve_kernels.ops.topk.faults import bad_index
 from gradserve_kernels.ops.topk.plan import plan
 
 
@@ -21,5 +21,6 @@ def run(scatter: Scatter, indices: Array, out_grad: Array, x_grad: Array) -> Non
             start(chosen.write, indices, out_grad, clear(x_grad), chosen.scatter)
         else:
             start(chosen.write, indices, out_grad, x_grad, chosen.scatter, chosen.tiles)
-    if fault.is_set:
-        check_indices(scatter, indices.get())
+    if fault.value:
+        entry = fault.value - 1
+        raise bad_index(scatter, indices.shape, entry, int(indices.reshape(-1)[entry]))

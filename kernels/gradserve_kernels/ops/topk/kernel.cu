@@ -20,21 +20,24 @@ struct Entry {
 // How many entries a thread has in flight.
 enum { BATCH = 4 };
 
-// Sets `fault` for an index out of range or repeated. With few to a lane, each is compared with
-// those before it. With many, `seen` is a cleared bit for each element of x_grad.
+// Sets `fault` to 1 more than the number of an entry whose index is out of range or repeated. With
+// few to a lane, each is compared with those before it. With many, `seen` is a cleared bit for each
+// element of x_grad.
 template <class Index>
 __global__ void check_indices(const Index* __restrict__ indices, Scatter scatter, unsigned* seen,
-                              int* fault) {
+                              int64* fault) {
   const int64 first = blockIdx.x * int64(BATCH * blockDim.x) + threadIdx.x;
   const int64 stride = scatter.stride.value;
   Index batch[BATCH];
 #pragma unroll
   for (int i = 0; i < BATCH; ++i) batch[i] = indices[min(first + i * blockDim.x, scatter.entries - 1)];
   bool bad = false;
+  int good = 0;
 #pragma unroll
   for (int i = 0; i < BATCH; ++i) {
     const int64 number = first + i * blockDim.x;
     const Index index = batch[i];
+    if (!bad) good = i;
     bad |= index < 0 || index >= scatter.length;
     if (bad || number >= scatter.entries || scatter.k.value == 1) continue;
     const Entry entry(number, scatter.k, scatter.stride);
@@ -48,7 +51,7 @@ __global__ void check_indices(const Index* __restrict__ indices, Scatter scatter
       for (int rank = entry.rank; rank > 0; --rank) bad |= *(earlier -= stride) == index;
     }
   }
-  if (bad) *fault = 1;
+  if (bad) *fault = 1 + min(first + good * blockDim.x, scatter.entries - 1);
 }
 
 // Shared out among `threads` threads, which must be as many as a vector has elements, twice over.
