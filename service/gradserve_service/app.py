@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Literal
 
 from fastapi import FastAPI, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
@@ -34,6 +35,7 @@ class Info(BaseModel):
     device_detail: str = Field(description="The GPU's name, or why the CPU is used.")
     ops: dict[str, list[str]] = Field(description="Each op's dtypes.")
     limits: dict[str, int]
+    deadline_seconds: float = Field(description="A job is stopped once it has run this long.")
 
 
 class _MetricsResponse(Response):
@@ -52,16 +54,21 @@ def create_app(service: Service) -> FastAPI:
         version=version("gradserve"),
         description=spec.DESCRIPTION,
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
+        # Relative to the spec's own address, so that it holds under a gateway's path prefix.
+        servers=[{"url": "."}],
         static_url=DOCS_ASSETS,
         redirect_slashes=False,
-        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: refuse_unrouted},
     )
     shortcuts, metrics = add_tensor_routes(app, service), Metrics(service)
-    app.add_middleware(Gate, Keys(service.settings.api_keys), metrics, shortcuts)
+    app.add_middleware(
+        Gate, Keys(service.settings.api_keys), metrics, shortcuts, service.descriptors
+    )
     _add_service_routes(app, service, metrics)
+    _add_docs_page(app)
     spec.add_shared_parts(app)
     return app
 
@@ -73,6 +80,7 @@ def _add_service_routes(app: FastAPI, service: Service, counted: Metrics) -> Non
         device_detail=service.device.description,
         ops={op.name: [NAMES[dtype] for dtype in op.dtypes] for op in OPS},
         limits=service.settings.limits | {"max_rank": MAX_RANK},
+        deadline_seconds=service.settings.deadline_seconds,
     )
     unready = spec.problems(*spec.UNAVAILABLE)
     guarded = spec.problems(UnauthorizedError)
@@ -99,3 +107,18 @@ def _add_service_routes(app: FastAPI, service: Service, counted: Metrics) -> Non
     async def metrics() -> Response:
         """For Prometheus."""
         return _MetricsResponse(generate_latest(counted.registry))
+
+
+def _add_docs_page(app: FastAPI) -> None:
+    # The name is a label of the metrics, so it stays as it was released.
+    @app.get("/docs", name="custom_swagger_ui_html", include_in_schema=False)
+    async def docs() -> Response:
+        # Every address is relative, so that the page works under a gateway's path prefix.
+        return get_swagger_ui_html(
+            openapi_url="./openapi.json",
+            title="gradserve",
+            swagger_js_url=f".{DOCS_ASSETS}/swagger-ui-bundle.js",
+            swagger_css_url=f".{DOCS_ASSETS}/swagger-ui.css",
+            swagger_favicon_url=f".{DOCS_ASSETS}/favicon.png",
+            swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
+        )

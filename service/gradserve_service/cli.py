@@ -1,6 +1,7 @@
 """The `gradserve` command. It must load on a bare install, so server packages are imported late."""
 
 import os
+import platform
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,11 +12,15 @@ from gradserve_service.flags import filled, flags_for
 from gradserve_service.settings import Listening, Scaling, Settings
 
 KEYS_VARIABLE = "GRADSERVE_API_KEYS"
-SERVER_PACKAGES = ("fastapi", "fastapi_offline", "httptools", "numba", "prometheus_client")
+SERVER_PACKAGES: tuple[str, ...] = ("fastapi", "fastapi_offline", "httptools", "msgpack", "numba")
+SERVER_PACKAGES += ("prometheus_client", "threadpoolctl", "xxhash")
 
 
 class _NeedsExtras(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if platform.system() == "Windows" and "--help" not in args:
+            detail = "the server runs on Linux and macOS; on Windows, start it in WSL 2 or Docker"
+            raise click.ClickException(f"{detail}. The client and the other commands work here")
         needed = dict.fromkeys(SERVER_PACKAGES, "server") | {"ray": "ray"}
         for name, extra in needed.items() if "--help" not in args else ():
             if (extra == "server" or self.name == "cluster") and not find_spec(name):

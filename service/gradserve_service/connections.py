@@ -12,10 +12,12 @@ import httptools
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gradserve_service.descriptors import DescriptorReserve, Refusal
+
 # Shared, since each read is parsed before the next one starts.
 _SCRATCH = memoryview(bytearray(128 * 1024))
 LONGEST_HEAD = 64 * 1024
-# Only Linux tells of an orderly one. Resets are told unasked.
+# POLLRDHUP, which reports a clean close, is Linux-only. Poll always reports resets.
 _HANG_UP = getattr(select, "POLLRDHUP", 0)
 
 
@@ -24,13 +26,48 @@ class _Http(HttpToolsProtocol):
     head_bytes = 0
     has_advanced = True
 
+    def data_received(self, data: bytes) -> None:
+        """Ignores an offer to switch protocols, as Java and `curl --http2` make.
+
+        The parser stops at such a head and would skip its body, so it gets the head again, plain.
+        """
+        self._unset_keepalive_if_required()
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    break
+                data = self._head_without_upgrade() + data[offer.args[0] :]
+                self.renew_parser()
+            except httptools.HttpParserError:
+                break
+        self.logger.warning(message := "Invalid HTTP request received.")
+        self.send_400_response(message)
+
+    def renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+        fields = [b": ".join(each) for each in self.headers if each[0] != b"upgrade"]
+        return b"\r\n".join([start, *fields, b"", b""])
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
     def on_body(self, body: bytes) -> None:
         self.head_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self.head_bytes = 0
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self.has_advanced = True
@@ -98,7 +135,7 @@ class Connection(asyncio.BufferedProtocol):
         self._rest = self._rest[nbytes:] or None
         if self._rest is None:
             # The old parser is still waiting for the bytes that went past it.
-            http.parser = httptools.HttpRequestParser(http)
+            http.renew_parser()
             http.on_message_complete()
 
     def connection_made(self, transport: Any) -> None:
@@ -122,3 +159,8 @@ class Connection(asyncio.BufferedProtocol):
             self.abort()
         self._http.has_advanced = False
         self._timer = self._http.loop.call_later(self._idle_seconds, self._look)
+
+
+def accepted(descriptors: DescriptorReserve, *given: Any, **named: Any) -> asyncio.BaseProtocol:
+    """The protocol for a connection that has just been accepted."""
+    return Connection(*given, **named) if descriptors.has_room() else Refusal(descriptors)

@@ -10,9 +10,8 @@ from msgspec import Raw
 
 from gradserve_core.errors import InvalidArgumentError, MalformedBodyError, quote
 from gradserve_service.encodings import Encoding, Json
-from gradserve_service.fields import ABSENT, FieldReader
+from gradserve_service.fields import ABSENT, TENSOR_LAYOUT, UNREADABLE, FieldReader
 from gradserve_service.parameters import parameters_of
-from gradserve_service.values import TENSOR_LAYOUT, UNREADABLE
 
 _NULLS = (Raw(b"\xc0"), Raw(b"null"))
 

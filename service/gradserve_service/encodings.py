@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradserve import wire
-from gradserve_core.dtypes import NAMES
+from gradserve_core.dtypes import NAMES, DType
 from gradserve_core.errors import (
     InvalidArgumentError,
     TooLargeError,
@@ -19,6 +19,8 @@ from gradserve_core.errors import (
 )
 from gradserve_core.operands import NON_FINITE
 from gradserve_kernels.job import Outline, total_bytes
+from gradserve_kernels.supervision import checkpoint
+from gradserve_service.number_lists import JsonList, MsgpackList, NumberList
 from gradserve_service.settings import Settings
 from gradserve_service.survey import has_more_plain_bytes
 
@@ -29,6 +31,8 @@ LIGHT_BYTES = 4096
 JSON_NUMBER_BYTES = 64
 # So many are written at a time, since msgspec holds the GIL meanwhile.
 JSON_NUMBERS_AT_ONCE = 1 << 14
+# A named tensor has one colon for its name and one for each key, and its name may hold more.
+MOST_COLONS_PER_TENSOR = 16
 
 Form: TypeAlias = Literal["map", "bytes", "extension", "plain"]
 
@@ -43,6 +47,12 @@ class Encoding(Protocol):
 
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         """Plain bytes are all but tensors' raw ones."""
+
+    def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
+        """None if the value is no list."""
+
+    def least_entries(self, value: msgspec.Raw) -> int:
+        """A lower bound on the entries of a map of tensors, found without decoding it."""
 
     def reply_bytes(self, outputs: Collection[Outline], settings: Settings) -> int:
         """The memory that a reply with these tensors takes. Raises if it cannot be sent."""
@@ -75,6 +85,16 @@ class Msgpack:
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         return len(body) > most and has_more_plain_bytes(body, most)
 
+    def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
+        marker = memoryview(value)[0]
+        return (
+            MsgpackList(field, value, dtype) if marker >> 4 == 9 or marker in b"\xdc\xdd" else None
+        )
+
+    def least_entries(self, value: msgspec.Raw) -> int:
+        head = memoryview(value)
+        return int.from_bytes(head[1 : {0xDE: 3, 0xDF: 5}.get(head[0], 1)])
+
     def reply_bytes(self, outputs: Collection[Outline], settings: Settings) -> int:
         size = total_bytes(outputs)
         if size > (limit := min(settings.max_reply_bytes, wire.MOST_TENSOR_BYTES)):
@@ -102,6 +122,14 @@ class Json:
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         return len(body) > most
 
+    def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
+        return JsonList(field, value, dtype) if memoryview(value)[0] == ord("[") else None
+
+    def least_entries(self, value: msgspec.Raw) -> int:
+        text, step = memoryview(value), 1 << 16
+        colons = sum(bytes(text[at : at + step]).count(b":") for at in range(0, len(text), step))
+        return colons // MOST_COLONS_PER_TENSOR
+
     def reply_bytes(self, outputs: Collection[Outline], settings: Settings) -> int:
         if any(output.dtype.kind == "c" for output in outputs):
             raise InvalidArgumentError("JSON carries no complex tensors; use msgpack")
@@ -127,6 +155,7 @@ def _json_list(array: NDArray[Any]) -> msgspec.Raw:
 
 
 def _json_numbers(flat: NDArray[Any]) -> object:
+    checkpoint()
     if flat.dtype.kind == "i":
         return flat.tolist()
     values = flat.astype(np.float64)

@@ -5,6 +5,8 @@ from time import perf_counter
 
 from starlette.types import Message, Receive, Scope, Send
 
+from gradserve.wire import PROTOCOL
+
 LONGEST_ID = 200
 
 
@@ -14,7 +16,9 @@ class Exchange:
         self.headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
-        self.request_id = self.headers.get("x-request-id", "")[:LONGEST_ID] or os.urandom(16).hex()
+        # A gateway may add an id of its own after the caller's.
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        self.request_id = given[:LONGEST_ID].decode("latin-1") or os.urandom(16).hex()
         # Which API key it came with; see `Keys.identify`.
         self.key = 0
         # From fixed tables, unlike the path, so that it can be a metric's label.
@@ -40,6 +44,10 @@ class Exchange:
                 *message["headers"],
                 (b"x-request-id", self.request_id.encode("latin-1")),
                 (b"server-timing", timing.encode()),
+                (b"x-gradserve-protocol", b"%d" % PROTOCOL),
             ]
+            # Gateways replace X-Request-ID but leave this alone, so clients match replies by it.
+            if call_id := self.headers.get("x-call-id"):
+                message["headers"].append((b"x-call-id", call_id[:LONGEST_ID].encode("latin-1")))
         await self._send(message)
         self.sent += len(message.get("body", b""))

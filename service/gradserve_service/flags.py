@@ -33,6 +33,13 @@ class _Seconds(click.FloatRange):
         return seconds
 
 
+class _Flag(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        # Kubernetes sets GRADSERVE_PORT=tcp://... in every pod if a Service is named gradserve.
+        value = super().resolve_envvar_value(ctx)
+        return None if self.name == "port" and (value or "").startswith("tcp://") else value
+
+
 def _kind(field: Field[Any]) -> Any:
     if field.name.endswith("_bytes"):
         return _Bytes()
@@ -62,6 +69,7 @@ def flags_for(*classes: Any, without: Container[str] = ()) -> Callable[[Any], An
         ):
             click.option(
                 "--" + field.name.replace("_", "-"),
+                cls=_Flag,
                 help=field.metadata["help"],
                 default=field.default or None,
                 is_flag=field.type is bool,

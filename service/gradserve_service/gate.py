@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gradserve_core.errors import GradserveError
 from gradserve_service.access import Keys, is_open
 from gradserve_service.buffers import drop_tracebacks
+from gradserve_service.descriptors import DescriptorReserve, out_of_descriptors
 from gradserve_service.exchange import Exchange
 from gradserve_service.logs import log
 from gradserve_service.metrics import Metrics
@@ -26,8 +27,14 @@ class Gate:
     """`shortcuts` answer POSTs by path. FastAPI's routing would take a third of a small call."""
 
     def __init__(
-        self, app: ASGIApp, keys: Keys, metrics: Metrics, shortcuts: Mapping[str, Handler]
+        self,
+        app: ASGIApp,
+        keys: Keys,
+        metrics: Metrics,
+        shortcuts: Mapping[str, Handler],
+        descriptors: DescriptorReserve,
     ) -> None:
+        self._descriptors = descriptors
         self._app, self._keys, self._metrics, self._shortcuts = app, keys, metrics, shortcuts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,7 +45,7 @@ class Gate:
         try:
             await self._route(exchange)
         except Exception as error:
-            refusal = _refusal(error, exchange)
+            refusal = self._refusal(error, exchange)
             exchange.code = refusal.code if refusal else "disconnected"
             drop_tracebacks(error)
             if refusal and not exchange.status:
@@ -82,11 +89,12 @@ class Gate:
             }
             log.log(level, "request", extra=details)
 
-
-def _refusal(error: Exception, exchange: Exchange) -> GradserveError | None:
-    if isinstance(error, ClientDisconnect):
-        return None
-    if isinstance(error, GradserveError):
-        return error
-    log.exception("request failed", extra={"request_id": exchange.request_id})
-    return GradserveError("the server failed; its log has this request's id")
+    def _refusal(self, error: Exception, exchange: Exchange) -> GradserveError | None:
+        if isinstance(error, ClientDisconnect):
+            return None
+        if isinstance(error, GradserveError):
+            return error
+        log.exception("request failed", extra={"request_id": exchange.request_id})
+        if self._descriptors.explains(error):
+            return out_of_descriptors()
+        return GradserveError("the server failed; its log has this request's id")

@@ -1,15 +1,79 @@
 """One JSON object a line on stderr. JSON keeps a caller's text from forging a line."""
 
 import logging
+import os
+import threading
+import time
+from contextlib import suppress
 
 from pythonjsonlogger.json import JsonFormatter
 
 log = logging.getLogger("gradserve")
 
+STDERR = 2
+MOST_WAITING_BYTES = 1 << 20
+# Waking the writer for each line would show in a small call's time.
+GATHER_SECONDS = 0.01
+FLUSH_SECONDS = 0.5
+
+
+class _DroppingHandler(logging.Handler):
+    """Writes on a thread of its own. If nothing reads stderr, lines are dropped and counted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = 0
+        # A line stays here until it has been written.
+        self._waiting = bytearray()
+        self._changed = threading.Condition()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = f"{self.format(record)}\n".encode()
+        except Exception:
+            self.handleError(record)
+            return
+        with self._changed:
+            if len(self._waiting) > MOST_WAITING_BYTES:
+                self.dropped += 1
+            else:
+                self._waiting += line
+                self._changed.notify_all()
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting, FLUSH_SECONDS)
+
+    def write_for_ever(self) -> None:
+        reported = 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+                lines = bytes(self._waiting)
+            lost = self._write(lines)
+            with self._changed:
+                self.dropped += lost
+                del self._waiting[: len(lines)]
+                self._changed.notify_all()
+                can_report = not lost and len(self._waiting) <= MOST_WAITING_BYTES
+            if can_report and (count := self.dropped - reported):
+                reported += count
+                log.warning("log lines were dropped", extra={"lines": count})
+            time.sleep(GATHER_SECONDS)
+
+    def _write(self, lines: bytes) -> int:
+        """Returns how many were lost, as they are to a closed pipe or a full disk."""
+        with suppress(OSError):
+            while lines:
+                lines = lines[os.write(STDERR, lines) :]
+        return lines.count(b"\n")
+
+
+_handler = _DroppingHandler()
+
 
 def log_as_json(level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(
+    _handler.setFormatter(
         JsonFormatter(
             ["levelname", "message"],
             timestamp="time",
@@ -17,8 +81,18 @@ def log_as_json(level: str) -> None:
             reserved_attrs=[*vars(logging.makeLogRecord({})), "message", "color_message"],
         )
     )
+    threading.Thread(target=_handler.write_for_ever, name="gradserve-log", daemon=True).start()
     # Other libraries' debug lines, Numba's above all, would bury the service's.
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.basicConfig(level=logging.WARNING, handlers=[_handler])
     for name in ("gradserve", "uvicorn"):
         logging.getLogger(name).setLevel(level.upper())
     logging.captureWarnings(True)
+
+
+def flush_log() -> None:
+    """Gives waiting lines a moment to be written, before an exit that runs no handlers."""
+    _handler.flush()
+
+
+def dropped_log_lines() -> int:
+    return _handler.dropped

@@ -3,18 +3,28 @@
 from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from gradserve_kernels.compiling import kernels_ready
 from gradserve_service.exchange import Exchange
+from gradserve_service.logs import dropped_log_lines
 from gradserve_service.service import Service
 
 BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
+
+
+class _DroppedLines(Collector):
+    def collect(self) -> list[CounterMetricFamily]:
+        about = "Log lines that stderr did not take."
+        return [CounterMetricFamily("gradserve_dropped_log_lines", about, dropped_log_lines())]
 
 
 class Metrics:
     def __init__(self, service: Service) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_DroppedLines())
         self._requests = Counter(
             "gradserve_requests", "Requests that have ended.", ["route", "code"], registry=registry
         )

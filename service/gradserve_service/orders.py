@@ -1,22 +1,24 @@
 """What each kind of request asks for, checked, in the one form that the pipeline carries out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Raw
 
 from gradserve_core.errors import TooLargeError
 from gradserve_kernels.checks import check_flag
 from gradserve_kernels.graph import arranged, graph
-from gradserve_kernels.job import Array, Job, Op, Outline, total_bytes
+from gradserve_kernels.job import Array, Culprit, Job, Op, Outline, total_bytes
 from gradserve_service.decoding import RequestDecoder, located
 from gradserve_service.encodings import Encoding
 from gradserve_service.fields import FieldReader
 from gradserve_service.service import Service
+from gradserve_service.store import Lease
 
 # A step has three operands at most.
 INPUTS_PER_STEP = 3
+# The least that Python takes to start a kernel, and to read one number of a list.
+SECONDS_PER_KERNEL, SECONDS_PER_NUMBER = 2e-6, 2e-8
 
 
 class Order(NamedTuple):
@@ -26,75 +28,89 @@ class Order(NamedTuple):
     outputs: Mapping[str, Outline]
     keep: bool
     device_bytes: int
-    # Tensors that came as numbers, and so are no views of the body.
-    decoded_bytes: int = 0
+    # What it takes to read the tensors that came as numbers, and so are no views of the body.
+    decoded_bytes: int
+    # A lower estimate of its time.
+    least_seconds: float
+    arrange: Callable[[dict[str, Any]], object]
     # Equal for orders that take equally long. None if it may allocate, which can take any time.
     kind: int | None = None
-    arrange: Callable[[dict[str, Any]], object] = dict
+    heaviest_step: Culprit | None = None
+
+
+Check: TypeAlias = Callable[[memoryview, Encoding, Lease], Order]
 
 
 class Orders:
-    """Each method takes a request's body, its encoding and its key."""
+    """Each method takes a request's body, its encoding and its lease on resident tensors."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._settings = service, service.settings
+        self._device, self._settings = service.device, service.settings
         self._graph_decoder = RequestDecoder("a graph", graph)
 
-    def gradient(self, op: Op) -> Callable[[memoryview, Encoding, int], Order]:
+    def gradient(self, op: Op) -> Check:
         decoder = RequestDecoder(op.name, op.check)
 
-        def order(body: memoryview, encoding: Encoding, key: int) -> Order:
-            reader = self._reader(body, encoding, key)
+        def order(body: memoryview, encoding: Encoding, lease: Lease) -> Order:
+            reader = self._reader(body, encoding, lease)
             options, tensors = decoder.decode(body, reader)
             keep = check_flag("keep", options.pop("keep", False))
             job = op.check(**options, **reader.tensors(tensors))
-            return self._of_job(job, keep, reader)
+            return self._of_job(job, keep, reader, dict)
 
         return order
 
-    def graph(self, body: memoryview, encoding: Encoding, key: int) -> Order:
-        reader, most = self._reader(body, encoding, key), self._settings.max_steps
+    def graph(self, body: memoryview, encoding: Encoding, lease: Lease) -> Order:
+        reader, most = self._reader(body, encoding, lease), self._settings.max_steps
         options, tensors = self._graph_decoder.decode(body, reader)
-        given = reader.entries("inputs", tensors["inputs"])
-        for field, items, limit in [
-            ("steps", options["steps"], most),
-            ("inputs", given, INPUTS_PER_STEP * most),
-        ]:
-            if isinstance(items, Sequence | Mapping) and len(items) > limit:
-                raise TooLargeError(
-                    f"there are {len(items):,} {field}; the most is {limit:,}", field
-                )
+        given = reader.entries("inputs", tensors["inputs"], INPUTS_PER_STEP * most)
+        if isinstance(steps := options["steps"], Sequence | Mapping) and len(steps) > most:
+            raise TooLargeError(f"there are {len(steps):,} steps; the most is {most:,}", "steps")
         arrays = reader.tensors({f"inputs.{name}": raw for name, raw in given.items()})
         inputs = {name: arrays[f"inputs.{name}"] for name in given}
         if "out_grad" in tensors:
             options |= reader.tensors({"out_grad": tensors["out_grad"]})
         keep = check_flag("keep", options.pop("keep", False))
-        return self._of_job(graph(inputs, **options), keep, reader, arrange=arranged)
+        return self._of_job(graph(inputs, **options), keep, reader, arranged)
 
-    def put(self, body: memoryview, encoding: Encoding, key: int) -> Order:
-        reader = self._reader(body, encoding, key)
-        (tensor,) = reader.tensors({"tensor": located(body, encoding, Raw, "tensor")}).values()
-        order = self._copy(tensor, keep=True)
-        return order._replace(device_bytes=tensor.nbytes, decoded_bytes=reader.decoded_bytes)
+    def put(self, body: memoryview, encoding: Encoding, lease: Lease) -> Order:
+        reader = self._reader(body, encoding, lease)
+        tensors = reader.tensors({"tensor": located(body, encoding, Raw, "tensor")})
+        return self._copy(tensors["tensor"], True, reader)
 
-    def get(self, ref: str, body: memoryview, encoding: Encoding, key: int) -> Order:
-        return self._copy(self._service.store.use(key, ref), keep=False)
+    def get(self, ref: str, body: memoryview, encoding: Encoding, lease: Lease) -> Order:
+        return self._copy(lease.use(ref), False, self._reader(body, encoding, lease))
 
-    def _reader(self, body: memoryview, encoding: Encoding, key: int) -> FieldReader:
-        find = partial(self._service.store.use, key)
-        return FieldReader(body, encoding, self._settings.max_json_bytes, find)
+    def _reader(self, body: memoryview, encoding: Encoding, lease: Lease) -> FieldReader:
+        return FieldReader(body, encoding, self._settings.max_json_bytes, lease.use)
 
-    def _of_job(self, job: Job, keep: bool, reader: FieldReader, **more: Any) -> Order:
-        uploads = [a for a in job.inputs.values() if id(a) not in reader.residents]
-        size = total_bytes([*uploads, *job.outputs.values()]) + job.scratch_bytes
-        kind = None if keep else hash((job.family, job.spec, size, *job.outputs.values()))
-        run = partial(self._service.device.run_from_host, job)
-        return Order(run, job.outputs, keep, size, reader.decoded_bytes, kind, **more)
-
-    def _copy(self, source: Array, keep: bool) -> Order:
+    def _of_job(
+        self, job: Job, keep: bool, reader: FieldReader, arrange: Callable[[Any], object]
+    ) -> Order:
         def run(outputs: Mapping[str, Array]) -> dict[str, float]:
-            seconds = self._service.device.copy(source, outputs["tensor"])
+            read = job._replace(inputs=reader.with_lists_read(job.inputs))
+            return self._device.run_from_host(read, outputs)
+
+        uploads = [a for a in job.inputs.values() if id(a) not in reader.residents]
+        size = self._device.peak_memory(job, uploads, keep)
+        moved = total_bytes(uploads if keep else [*uploads, *job.outputs.values()])
+        seconds = (
+            self._least_seconds(job.work, moved, reader) + job.kernel_runs * SECONDS_PER_KERNEL
+        )
+        order = Order(run, job.outputs, keep, size, reader.decoded_bytes, seconds, arrange)
+        is_timed = not (keep or reader.unread_numbers)
+        kind = hash((job.family, job.spec, size, *job.outputs.values())) if is_timed else None
+        return order._replace(kind=kind, heaviest_step=job.heaviest_step)
+
+    def _copy(self, source: Array, keep: bool, reader: FieldReader) -> Order:
+        def run(outputs: Mapping[str, Array]) -> dict[str, float]:
+            read = reader.with_lists_read({"tensor": source})
+            seconds = self._device.copy(read["tensor"], outputs["tensor"])
             return {"upload" if keep else "download": seconds}
 
         outputs = {"tensor": Outline(source.shape, source.dtype)}
-        return Order(run, outputs, keep, 0, arrange=lambda outputs: outputs["tensor"])
+        size, seconds = source.nbytes * keep, self._least_seconds(0, source.nbytes, reader)
+        return Order(run, outputs, keep, size, reader.decoded_bytes, seconds, lambda a: a["tensor"])
+
+    def _least_seconds(self, work: int, moved: int, reader: FieldReader) -> float:
+        return self._device.least_seconds(work, moved) + reader.unread_numbers * SECONDS_PER_NUMBER

@@ -1,31 +1,43 @@
 """A request that computes goes one way: read, decode and check, admit, execute, encode."""
 
-from collections.abc import Callable
+from collections import defaultdict
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import anyio
 
-from gradserve_core.errors import BusyError, DeviceLostError, InvalidArgumentError, TooLargeError
+from gradserve_core.errors import (
+    BusyError,
+    DeadlineExceededError,
+    DeviceLostError,
+    InvalidArgumentError,
+    TooLargeError,
+)
+from gradserve_service import deadlines
 from gradserve_service.admission import Claim, Memory
 from gradserve_service.encodings import LIGHT_BYTES, Encoding, encoding_asked_for, encoding_for
 from gradserve_service.exchange import Exchange
+from gradserve_service.executor import Work
 from gradserve_service.logs import log
-from gradserve_service.orders import Order
+from gradserve_service.loop_turns import LoopTurns
+from gradserve_service.orders import Check, Order
 from gradserve_service.service import Service
+from gradserve_service.store import Lease
 from gradserve_service.transfers import Transfer
-
-Check: TypeAlias = Callable[[memoryview, Encoding, int], Order]
 
 # The connection has buffered this much already, so it is read before it is claimed.
 UNCLAIMED_BYTES = 64 * 1024
+# Checking holds the GIL, so more threads for one key would only slow the other keys down.
+CHECKERS_PER_KEY = 2
 
 
 class Pipeline:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.settings
-        # A thread each, so that a short list never waits behind a long one.
-        self._decoders = anyio.CapacityLimiter(self._settings.max_in_flight)
+        self._loop_turns = LoopTurns()
+        self._checkers: defaultdict[int, anyio.CapacityLimiter] = defaultdict(
+            lambda: anyio.CapacityLimiter(CHECKERS_PER_KEY)
+        )
 
     async def answer(self, route: str, check: Check, exchange: Exchange) -> None:
         service, exchange.route = self._service, route
@@ -36,11 +48,13 @@ class Pipeline:
             raise InvalidArgumentError("arguments go in the body, not in the URL")
         try:
             with (
-                service.admission.enter() as claim,
+                service.admission.enter(exchange.key) as claim,
+                Lease(service.store, exchange.key) as lease,
                 Transfer(exchange, self._settings.stall_seconds) as transfer,
             ):
-                parts = await self._compute(check, encoding, exchange, transfer, claim)
-                claim.shrink(Memory(min(claim.held.host, sum(map(len, parts)))))
+                parts = await self._reply(check, encoding, exchange, transfer, claim, lease)
+                claim.shrink(Memory(min(claim.held.host, size := sum(map(len, parts)))))
+                await self._take_turn(exchange.key, size)
                 # A copy that ended well may still have come from a device that was failing.
                 service.lifecycle.check_device()
                 await transfer.write(encoding.media_type, parts)
@@ -52,43 +66,91 @@ class Pipeline:
             service.lifecycle.lose_device(error.detail)
             raise
 
-    async def _compute(
-        self, check: Check, encoding: Encoding, exchange: Exchange, transfer: Transfer, claim: Claim
+    async def _reply(
+        self,
+        check: Check,
+        encoding: Encoding,
+        exchange: Exchange,
+        transfer: Transfer,
+        claim: Claim,
+        lease: Lease,
     ) -> list[Any]:
         service, length = self._service, int(exchange.headers.get("content-length", 0))
+        # A body past the limit is refused unread, so it must not cost its key a long wait.
+        await self._take_turn(exchange.key, length * (length <= self._settings.max_request_bytes))
         body = await transfer.read(length, partial(self._buffer, encoding, exchange, claim, length))
         exchange.end("receive")
-        if encoding.has_more_plain_bytes(body, LIGHT_BYTES):
-            transfer.watch()
-            checking = partial(check, body, encoding, exchange.key)
-            order = await anyio.to_thread.run_sync(checking, limiter=self._decoders)
-        else:
-            order = check(body, encoding, exchange.key)
-        host = max(1, claim.held.host, len(body)) + order.decoded_bytes
+        async with service.receipts.of(exchange, body) as receipt:
+            if receipt.reply is not None:
+                lease.renew(receipt.refs)
+                return encoding.encode(receipt.reply)
+            if encoding.has_more_plain_bytes(body, LIGHT_BYTES):
+                transfer.watch()
+                checking, limiter = partial(check, body, encoding, lease), self._checkers[claim.key]
+                order = await anyio.to_thread.run_sync(checking, limiter=limiter)
+            else:
+                order = check(body, encoding, lease)
+            total = self._memory_for(order, encoding, claim, len(body))
+            try:
+                done = await self._execute(order, encoding, exchange, transfer, claim, total)
+            except DeadlineExceededError:
+                raise deadlines.stopped(order, self._settings.deadline_seconds) from None
+            if not order.keep:
+                return cast(list[Any], done)
+            described = service.store.add(claim.key, done)
+            receipt.refs = [each["ref"] for each in described.values()]
+            receipt.reply = order.arrange(described)
+            return encoding.encode(receipt.reply)
+
+    async def _take_turn(self, key: int, size: int) -> None:
+        if self._service.admission.in_flight > 1:
+            await self._loop_turns.take(key, size)
+
+    def _memory_for(self, order: Order, encoding: Encoding, claim: Claim, body: int) -> Memory:
+        """What the order must claim. It is refused here if no wait could help it."""
+        host = max(1, claim.held.host, body) + order.decoded_bytes
         if order.keep:
-            service.store.check_room(exchange.key, order.outputs.values())
+            self._service.store.check_room(claim.key, order.outputs.values())
         else:
             host += encoding.reply_bytes(order.outputs.values(), self._settings)
+        self._service.admission.check(total := Memory(host, order.device_bytes))
+        deadlines.refuse_if_hopeless(order, self._settings.deadline_seconds)
+        return total
 
-        def work() -> Any:
+    async def _execute(
+        self,
+        order: Order,
+        encoding: Encoding,
+        exchange: Exchange,
+        transfer: Transfer,
+        claim: Claim,
+        total: Memory,
+    ) -> Any:
+        """Gives the resident outputs of an order that keeps them, and else the encoded reply."""
+        service = self._service
+
+        def run() -> Any:
             exchange.end("queue")
             empty = service.device.resident if order.keep else service.pool.array
             outputs = {name: empty(*outline) for name, outline in order.outputs.items()}
             exchange.phases |= order.run(outputs)
             return outputs if order.keep else encoding.encode(order.arrange(outputs))
 
-        # Only an idle device answers at once.
-        is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
-        if not (is_brief := is_alone and service.executor.is_brief(order.kind)):
-            transfer.watch()
-        await claim.grow(Memory(host, order.device_bytes))
-        if not (done := is_brief and service.executor.run_here(work, order.kind)):
-            transfer.watch()
+        async def prepare() -> None:
+            # Claimed only now, so that jobs that wait for a worker keep none from other keys.
+            await claim.grow(total)
             transfer.check_peer()
-            done = await service.executor.run(work, order.kind)
-        if order.keep:
-            return encoding.encode(order.arrange(service.store.add(exchange.key, done)))
-        return cast(list[Any], done)
+
+        work = Work(run, claim.key, order.kind, order.least_seconds)
+        # Only an idle device answers at once, and then no other claim can be in the way.
+        is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
+        if is_alone and service.executor.is_brief(work):
+            service.admission.assign(claim, total)
+            if (done := service.executor.run_here(work)) is not None:
+                return done
+        transfer.watch()
+        await claim.grow(Memory(total.host, claim.held.device))
+        return await service.executor.run(work, prepare)
 
     async def _buffer(
         self, encoding: Encoding, exchange: Exchange, claim: Claim, declared: int, size: int
@@ -103,7 +165,7 @@ class Pipeline:
             size = max(size, min(limit, self._settings.max_host_bytes, 1 << size.bit_length()))
         if size > UNCLAIMED_BYTES:
             exchange.end("receive")
-            await claim.grow(Memory(size))
+            await claim.grow(Memory(size), is_body=True)
             exchange.end("queue")
         if (buffer := pool.take_at_once(size)) is None:
             buffer = await anyio.to_thread.run_sync(pool.take, size)

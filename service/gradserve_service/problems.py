@@ -7,6 +7,7 @@ from typing import NoReturn
 import msgspec
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from gradserve.wire import PROBLEM
 from gradserve_core.errors import GradserveError, quote
@@ -43,9 +44,13 @@ class _UnroutedError(GradserveError):
 async def refuse_unrouted(request: Request, exception: Exception) -> NoReturn:
     """FastAPI's handler for the errors of its own routing."""
     assert isinstance(exception, HTTPException)
-    allowed = (exception.headers or {}).get("Allow")
+    # Starlette names only the methods of the first route that has this path.
+    routes = [each for each in request.app.routes if each.matches(request.scope)[0] != Match.NONE]
+    methods = {method for each in routes for method in getattr(each, "methods", ("GET", "HEAD"))}
+    is_known = exception.status_code == HTTPStatus.METHOD_NOT_ALLOWED
+    allowed = ", ".join(sorted(methods)) if is_known else ""
     hint = f"use {allowed}" if allowed else "/docs lists the routes"
     error = _UnroutedError(f"there is no {request.method} {quote(request.scope['path'])}; {hint}")
-    error.status, error.headers = exception.status_code, exception.headers
+    error.status, error.headers = exception.status_code, {"Allow": allowed} if allowed else None
     error.code = HTTPStatus(exception.status_code).name.lower()
     raise error

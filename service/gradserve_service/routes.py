@@ -40,7 +40,11 @@ def add_tensor_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
     @app.delete("/tensors/{ref}", **spec.delete())
     async def delete_tensor(ref: str, request: Request) -> None:
         """Frees a resident tensor. A request that is using it still finishes."""
-        await asyncio.to_thread(service.store.remove, request.scope["exchange"].key, ref)
+        exchange = request.scope["exchange"]
+        async with service.receipts.of(exchange, memoryview(b"")) as receipt:
+            if receipt.reply is None:
+                await asyncio.to_thread(service.store.remove, exchange.key, ref)
+                receipt.reply = "freed"
 
     return handlers
 

@@ -15,9 +15,9 @@ import click
 import uvicorn
 
 from gradserve_service.app import create_app
-from gradserve_service.connections import Connection
+from gradserve_service.connections import accepted
 from gradserve_service.exposure import check_exposure, tls_context
-from gradserve_service.logs import log, log_as_json
+from gradserve_service.logs import flush_log, log, log_as_json
 from gradserve_service.service import SWITCH_SECONDS, Service, StartError
 from gradserve_service.settings import Listening, Settings
 
@@ -33,6 +33,7 @@ def run(settings: Settings, listening: Listening) -> None:
         tls = tls_context(listening)
         service = Service(settings)
     except StartError as error:
+        flush_log()
         raise click.ClickException(str(error)) from error
     sys.setswitchinterval(SWITCH_SECONDS)
     config = uvicorn.Config(
@@ -41,7 +42,7 @@ def run(settings: Settings, listening: Listening) -> None:
         port=listening.port,
         uds=listening.uds or None,
         ssl_context_factory=(lambda config, default: tls) if tls else None,
-        http=partial(Connection, listening.keep_alive_seconds),  # type: ignore[arg-type]
+        http=partial(accepted, service.descriptors, listening.keep_alive_seconds),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         timeout_keep_alive=listening.keep_alive_seconds,  # type: ignore[arg-type]
@@ -73,6 +74,7 @@ class _Server(uvicorn.Server):
             await super().startup(sockets)
         except SystemExit:
             # uvicorn has logged why. An ordinary exit would first finish the warm-up.
+            flush_log()
             os._exit(1)
 
     async def on_tick(self, counter: int) -> bool:
@@ -93,5 +95,6 @@ class _Server(uvicorn.Server):
         self._end()
 
     def _end(self) -> NoReturn:
+        flush_log()
         # An ordinary exit would wait for the threads that compile or compute.
         os._exit(DEVICE_LOST_STATUS if self._lifecycle.fault else 0)

@@ -1,25 +1,26 @@
 """The parts of a running service, and their upkeep."""
 
 import asyncio
-import os
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from time import monotonic
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from gradserve_core.dtypes import NAMES, SPELLINGS, DType
 from gradserve_core.errors import DeviceLostError, quote
 from gradserve_kernels.compiling import kernels_ready
 from gradserve_kernels.devices import Device, DeviceUnavailableError, open_device
+from gradserve_kernels.machine import usable_cores, usable_memory
 from gradserve_kernels.ops.cumprod import cumprod
-from gradserve_kernels.warming import warm
+from gradserve_kernels.warming import import_kernels, warm
 from gradserve_service.admission import Admission, Memory
 from gradserve_service.buffers import BufferPool
+from gradserve_service.descriptors import DescriptorReserve
 from gradserve_service.executor import Executor
 from gradserve_service.lifecycle import Lifecycle
 from gradserve_service.logs import log
+from gradserve_service.receipts import Receipts
 from gradserve_service.settings import Settings
 from gradserve_service.store import Store
 
@@ -28,8 +29,6 @@ UPKEEP_SECONDS = 1
 SWITCH_SECONDS = 0.0005
 # Caches are emptied once they are this many times what was lately needed at once.
 MOST_CACHED = 4
-# A container's limit, under cgroups 2 and 1.
-MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class StartError(Exception):
@@ -44,8 +43,10 @@ class Service:
         self.settings = settings = _with_budgets(settings, device, sharers)
         device.limit_memory(settings.max_device_bytes)
         self.pool = BufferPool(device.host_memory, settings.max_host_bytes)
-        self.admission, self.executor = Admission(settings), Executor(device.workers)
+        self.admission, self.executor = Admission(settings), Executor(settings, device.workers)
         self.store, self.lifecycle = Store(settings, self.admission), Lifecycle()
+        self.receipts, self.descriptors = Receipts(settings.ttl_seconds), DescriptorReserve()
+        _limit_blas_threads()
         self._last_trim = monotonic()
         log.info(f"Computing on {device.name} ({device.description})", extra=settings.limits)
 
@@ -55,6 +56,8 @@ class Service:
                 await asyncio.to_thread(self.warm_up)
             while True:
                 await asyncio.sleep(min(UPKEEP_SECONDS, self.settings.trim_seconds))
+                self.descriptors.has_room()
+                self.receipts.expire()
                 await asyncio.to_thread(self.store.expire)
                 if not self.admission.in_flight:
                     await asyncio.to_thread(self.device.check)
@@ -97,15 +100,15 @@ def _working_device(name: str) -> Device:
     except DeviceUnavailableError as error:
         raise StartError(f"cannot use that device: {error}") from error
     try:
+        import_kernels(device)
         device.run_from_host(cumprod(np.ones(1), np.ones(1), axis=0), {"x_grad": np.empty(1)})
     except (RuntimeError, OSError, MemoryError) as error:
-        hint = "NUMBA_CACHE_DIR and CUPY_CACHE_DIR say where compiled kernels are written"
-        raise StartError(f"{device.name} cannot run a kernel: {error}; {hint}") from error
+        raise StartError(f"{device.name} cannot run a kernel: {error}") from error
     return device
 
 
 def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
-    quarter, free = _machine_memory() // 4 // sharers, device.free_memory()
+    quarter, free = usable_memory() // 4 // sharers, device.free_memory()
     computing = settings.max_device_bytes or (free * 4 // 5 if free else quarter)
     stored = settings.max_store_bytes or computing // 2
     if stored > computing:
@@ -119,9 +122,7 @@ def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
     )
 
 
-def _machine_memory() -> int:
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)
+def _limit_blas_threads() -> None:
+    """BLAS starts a thread for each core that it sees, even under a smaller CPU quota."""
+    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+        library.set_num_threads(min(library.num_threads, usable_cores()))

@@ -27,6 +27,7 @@ class Settings:
     max_key_refs: int = _setting(65536, "The most resident tensors of one key.")
     ttl_seconds: float = _setting(3600.0, "A resident tensor is freed after this long unused.")
     queue_seconds: float = _setting(10.0, "The longest wait for memory.")
+    deadline_seconds: float = _setting(300.0, "A job is stopped once it has run this long.")
     stall_seconds: float = _setting(30.0, "How long a transfer may barely move.")
     trim_seconds: float = _setting(60.0, "How often to give unneeded cached memory back.")
     drain_seconds: float = _setting(20.0, "Exit at most this long after SIGTERM.")

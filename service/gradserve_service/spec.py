@@ -12,9 +12,10 @@ from gradserve.wire import MSGPACK, PROBLEM
 from gradserve_core import errors
 from gradserve_kernels import graph as graphs
 from gradserve_kernels.job import Op
-from gradserve_service import schemas
+from gradserve_service import receipts, schemas
 from gradserve_service.access import is_open
 from gradserve_service.encodings import JSON
+from gradserve_service.exchange import LONGEST_ID
 from gradserve_service.parameters import parameters_of
 from gradserve_service.schemas import GIVEN_TENSOR, RESULT, Schema, map_of, named, record
 
@@ -28,7 +29,8 @@ Send one random `X-Session-ID` with all requests that make or use refs: a cluste
 """
 UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
 _OF_REFS = (errors.UnauthorizedError, errors.UnknownRefError)
-_OF_TRANSFERS = (*_OF_REFS, errors.TooLargeError, errors.InvalidArgumentError, *UNAVAILABLE)
+_OF_JOBS = (errors.TooLargeError, errors.InvalidArgumentError, errors.DeadlineExceededError)
+_OF_TRANSFERS = (*_OF_REFS, *_OF_JOBS, *UNAVAILABLE)
 _OF_BODIES = (
     errors.MalformedBodyError,
     errors.StalledError,
@@ -38,6 +40,17 @@ _OF_BODIES = (
 _REPLY_HEADERS = {
     "X-Request-ID": {"description": "The caller's, or a new one.", "schema": {"type": "string"}},
     "Server-Timing": {"description": "Milliseconds by phase.", "schema": {"type": "string"}},
+    "X-Call-ID": {"description": "The caller's, if one was sent.", "schema": {"type": "string"}},
+    "X-Gradserve-Protocol": {
+        "description": "Higher on a server that can do more.",
+        "schema": {"type": "integer"},
+    },
+}
+_IDEMPOTENCY_KEY = {
+    "name": receipts.HEADER,
+    "in": "header",
+    "description": "Any unique text. A repeat of the request then stores or frees nothing more.",
+    "schema": {"type": "string", "maxLength": LONGEST_ID},
 }
 _GRAPH_EXAMPLE = {
     "inputs": {"hazard": [0.1, 0.2, 0.5], "cash": [100, 100, 1000]},
@@ -84,7 +97,12 @@ def get() -> dict[str, Any]:
 
 
 def delete() -> dict[str, Any]:
-    return {"tags": ["tensors"], "status_code": 204, "responses": problems(*_OF_REFS)}
+    return {
+        "tags": ["tensors"],
+        "status_code": 204,
+        "responses": problems(*_OF_REFS, errors.InvalidArgumentError),
+        "openapi_extra": {"parameters": [_IDEMPOTENCY_KEY]},
+    }
 
 
 def problems(*kinds: type[errors.GradserveError]) -> dict[int | str, Schema]:
@@ -117,7 +135,10 @@ def _post(name: str, tag: str, request: Schema, example: object, reply: Schema) 
         "name": name,
         "tags": [tag],
         "responses": {200: _success(reply), **problems(*_OF_TRANSFERS, *_OF_BODIES)},
-        "openapi_extra": {"requestBody": {"required": True, "content": content}},
+        "openapi_extra": {
+            "parameters": [_IDEMPOTENCY_KEY],
+            "requestBody": {"required": True, "content": content},
+        },
     }
 
 

@@ -5,11 +5,13 @@ import secrets
 import threading
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 from gradserve_core.dtypes import NAMES
 from gradserve_core.errors import StoreFullError, UnknownRefError, quote
@@ -23,6 +25,8 @@ class _Entry:
     array: Array
     key: int
     last_used: float
+    # How many requests are using it. It does not expire meanwhile.
+    users: int = 0
 
 
 class Store:
@@ -67,12 +71,18 @@ class Store:
             described[name] = {"ref": ref, **outline, "expires_in": self._settings.ttl_seconds}
         return described
 
-    def use(self, key: int, ref: str, field: str | None = None) -> Array:
+    def begin_use(self, key: int, ref: str, field: str | None) -> Array:
         with self._lock:
             entry = self._find(key, ref, field)
-            entry.last_used = monotonic()
-            self._entries.move_to_end(ref)
+            entry.users += 1
             return entry.array
+
+    def end_use(self, ref: str) -> None:
+        with self._lock:
+            if entry := self._entries.get(ref):
+                entry.users -= 1
+                entry.last_used = monotonic()
+                self._entries.move_to_end(ref)
 
     def remove(self, key: int, ref: str) -> None:
         """Freeing may wait for the GPU, so this and `expire` do it outside the lock."""
@@ -82,14 +92,14 @@ class Store:
         del entry
 
     def expire(self) -> None:
-        expired = []
         with self._lock:
-            while self._entries and self._has_expired(next(iter(self._entries.values()))):
-                expired.append(self._entries.popitem(last=False))
+            old = takewhile(lambda item: self._is_old(item[1]), self._entries.items())
+            expired = [self._entries.pop(ref) for ref, entry in list(old) if not entry.users]
+        del expired
 
     def _find(self, key: int, ref: str, field: str | None) -> _Entry:
         entry = self._entries.get(ref)
-        if entry is None or entry.key != key or self._has_expired(entry):
+        if entry is None or entry.key != key or (self._is_old(entry) and not entry.users):
             raise UnknownRefError(
                 f"the server does not hold {field or 'the tensor'}, ref {quote(ref)}: it was "
                 f"freed, went unused for {self._settings.ttl_seconds:g} seconds, was made with "
@@ -99,7 +109,7 @@ class Store:
             )
         return entry
 
-    def _has_expired(self, entry: _Entry) -> bool:
+    def _is_old(self, entry: _Entry) -> bool:
         return monotonic() - entry.last_used > self._settings.ttl_seconds
 
     def _count(self, key: int, size: int, count: int) -> None:
@@ -108,3 +118,34 @@ class Store:
         self._admission.stored += size
         if size < 0:
             self._admission.serve_queue()
+
+
+class Lease:
+    """A request's use of resident tensors. Their time to live starts anew when the block ends."""
+
+    def __init__(self, store: Store, key: int) -> None:
+        self._store, self._key = store, key
+        self._refs: list[str] = []
+        self._has_ended = False
+
+    def use(self, ref: str, field: str | None = None) -> Array:
+        array = self._store.begin_use(self._key, ref, field)
+        self._refs.append(ref)
+        if self._has_ended:
+            # The request was cancelled while another thread was still checking it.
+            self.__exit__()
+        return array
+
+    def renew(self, refs: Iterable[str]) -> None:
+        for ref in refs:
+            with suppress(UnknownRefError):
+                self.use(ref)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._has_ended = True
+        with suppress(IndexError):
+            while True:
+                self._store.end_use(self._refs.pop())

@@ -75,7 +75,7 @@ class Transfer:
                 filled = length
             self._exchange.received = filled
         if filled < length:
-            # uvicorn's parser skips the body of a request that asks for another protocol.
+            # Under Ray, uvicorn's own parser skips the body of a request that offers an upgrade.
             raise MalformedBodyError("the body is missing; send HTTP/1.1 with no Upgrade header")
         return buffer[:filled]
 

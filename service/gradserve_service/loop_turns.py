@@ -1,0 +1,30 @@
+"""Shares the event loop's time among keys.
+
+Each pass of the loop serves every socket that is ready. If one key moved hundreds of bodies at
+once, a pass would take a tenth of a second, and another key's small call needs several passes.
+"""
+
+import asyncio
+from collections import defaultdict
+
+# A key starts this many bytes of transfers in each pass, which the loop moves in under 1 ms.
+BYTES_PER_PASS = 512 * 1024
+
+
+class LoopTurns:
+    """A pass of an idle loop takes microseconds, so slow transfers hold up none that come later."""
+
+    def __init__(self) -> None:
+        self._locks = defaultdict[int, asyncio.Lock](asyncio.Lock)
+
+    async def take(self, key: int, size: int) -> None:
+        """Returns when the key may start a transfer of that size. Its next one waits for this."""
+        await (lock := self._locks[key]).acquire()
+        _release_after(1 + size // BYTES_PER_PASS, lock)
+
+
+def _release_after(passes: int, lock: asyncio.Lock) -> None:
+    if passes:
+        asyncio.get_running_loop().call_soon(_release_after, passes - 1, lock)
+    else:
+        lock.release()
