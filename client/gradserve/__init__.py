@@ -4,6 +4,7 @@ from gradserve.clients import AsyncClient, Client
 from gradserve.handles import Handle
 from gradserve_core.errors import (
     BusyError,
+    DeadlineExceededError,
     DeviceLostError,
     DrainingError,
     GradserveError,
@@ -24,6 +25,7 @@ __all__ = [
     "AsyncClient",
     "BusyError",
     "Client",
+    "DeadlineExceededError",
     "DeviceLostError",
     "DrainingError",
     "GradserveError",

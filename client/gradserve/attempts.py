@@ -1,11 +1,10 @@
 """The tries of one call, with no I/O, so that both clients share them."""
 
-import os
 from collections.abc import AsyncIterator, Iterator
 
 import httpx
 
-from gradserve.calls import Call, Reply
+from gradserve.calls import Call, Reply, unique_id
 from gradserve.destination import Destination
 from gradserve.progress import Progress
 from gradserve.retries import Retries
@@ -24,7 +23,7 @@ class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
         self.pause = 0.0
 
     def __enter__(self) -> httpx.Request:
-        self._request_id = os.urandom(16).hex()
+        self._request_id = unique_id()
         self.progress = Progress(self._call, self._show_progress)
         return self._destination.request(self._call, self._request_id, self)
 
@@ -48,6 +47,7 @@ class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
         self.progress.close()
         if isinstance(raised, httpx.HTTPError | OSError):
             detail = f"no answer from {self._destination.name}: {type(raised).__name__}: {raised}"
+            detail += self._destination.hint
             error: GradserveError = TransportError(detail, None, self._request_id)
             error.__cause__ = raised
         elif isinstance(raised, GradserveError):

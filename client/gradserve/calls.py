@@ -1,6 +1,11 @@
 """A request and the reading of its reply, with no I/O."""
 
+import math
+import os
+import re
+import time
 from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 
 import httpx
@@ -18,6 +23,14 @@ MOST_TEXT_BYTES = 1 << 20
 _MISREADINGS = (ValueError, LookupError, TypeError, AttributeError)
 SMALL_BYTES = 16 * 1024
 LONGEST_RETRY_AFTER = 60
+# How a server refuses an argument, a step or a dtype that came after its release.
+_UNKNOWN_NAME = re.compile(
+    r"has no argument|there is no op|has dtype '(?!b?float|int32|int64|complex)"
+)
+
+
+def unique_id() -> str:
+    return os.urandom(16).hex()
 
 
 class Call(NamedTuple):
@@ -29,17 +42,18 @@ class Call(NamedTuple):
     into: Mapping[str, NDArray[Any]] = {}
     pick: Callable[[Any], object] | None = None
     session: str = ""
+    # For a call that stores or frees tensors. All its tries send the same one.
+    idempotency_key: str = ""
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
-        session = [(b"X-Session-ID", self.session.encode())] if self.session else []
-        if self.body is None:
-            return session
-        return [
-            (b"Content-Type", wire.MSGPACK.encode()),
-            (b"Content-Length", b"%d" % self.body.size),
-            *session,
-        ]
+        headers = [(b"X-Session-ID", self.session.encode())] if self.session else []
+        if self.idempotency_key:
+            headers.append((b"Idempotency-Key", self.idempotency_key.encode()))
+        if self.body is not None:
+            headers.append((b"Content-Type", wire.MSGPACK.encode()))
+            headers.append((b"Content-Length", b"%d" % self.body.size))
+        return headers
 
     @property
     def overwrites_its_body(self) -> bool:
@@ -59,17 +73,14 @@ class Reply:
 
     def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
         self._call, self._status = call, response.status_code
-        self._headers = headers = dict(response.headers.multi_items())
+        self._headers = headers = dict(response.headers.items())
         self._tensors: Any = None
         self._text = bytearray()
         self._reader = None
         self._spare = self.space = memoryview(bytearray(SMALL_BYTES))
         self._has_tensors = self._status == 200 and headers.get("content-type") == wire.MSGPACK
         self.length = _whole_number(headers.get("content-length", "")) or 0
-        # Without an id it is not gradserve's answer at all, which its text will show.
-        echo = headers.get("x-request-id", "" if self._has_tensors else request_id)
-        if echo != request_id:
-            raise self._foreign(f"its X-Request-ID is {quote(echo)}, not this call's {request_id}")
+        self._check_is_for(request_id)
         if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
             self._reader = read_reply(call.into)
             self.space = next(self._reader)
@@ -116,12 +127,32 @@ class Reply:
             problem = msgspec.json.decode(self._text, type=_Problem)
         except ValueError as error:
             raise self._foreign() from error
-        # Gone is what was asked for, and a retry finds it so.
+        # Freeing a tensor that the server no longer has is no error.
         if problem.code == UnknownRefError.code and self._call.method == "DELETE":
             return None
-        refusal = _ERRORS.get(problem.code, GradserveError)(problem.detail, problem.field)
+        detail = problem.detail
+        if self._protocol < wire.PROTOCOL and _is_unknown_to_server(problem):
+            detail += ". This client is newer than the server, so upgrade the server"
+        refusal = _ERRORS.get(problem.code, GradserveError)(detail, problem.field)
         refusal.code = problem.code
         raise self._describe(refusal)
+
+    @property
+    def _protocol(self) -> int:
+        return _whole_number(self._headers.get("x-gradserve-protocol", "")) or 1
+
+    def _check_is_for(self, request_id: str) -> None:
+        """Raises if a gateway or a cache has handed over the reply to another call."""
+        if (echo := self._headers.get("x-call-id")) is not None:
+            if echo != request_id:
+                raise self._foreign(f"its X-Call-ID is {quote(echo)}, not this call's {request_id}")
+        # The first release echoes only X-Request-ID. A gateway's own error page need echo nothing.
+        elif self._status < 300 or self._headers.get("content-type") == wire.PROBLEM:
+            echo = self._headers.get("x-request-id", "" if self._has_tensors else request_id)
+            if request_id not in echo:
+                why = f"its X-Request-ID is {quote(echo)}, not this call's {request_id}"
+                hint = "upgrade the server" if self._protocol == 1 else "let X-Call-ID through"
+                raise self._foreign(f"{why}; if a gateway sets that header, {hint}")
 
     def _foreign(self, why: str = "") -> GradserveError:
         why = why or quote(self._text[:80].decode(errors="replace"))
@@ -130,10 +161,31 @@ class Reply:
 
     def _describe(self, error: GradserveError) -> GradserveError:
         error.status, error.request_id = self._status, self._headers.get("x-request-id")
-        seconds = _whole_number(self._headers.get("retry-after", ""))
+        seconds = _seconds_to_wait(self._headers)
         error.retry_after = seconds and min(seconds, LONGEST_RETRY_AFTER)
         return error
 
 
 def _whole_number(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 20 else None
+
+
+def _is_unknown_to_server(problem: _Problem) -> bool:
+    """A client sends only the routes and names that its own release has."""
+    is_unrouted = problem.code in ("not_found", "method_not_allowed", "unknown_op")
+    return is_unrouted or bool(_UNKNOWN_NAME.search(problem.detail))
+
+
+def _seconds_to_wait(headers: Mapping[str, str]) -> int | None:
+    """Retry-After has seconds or a date. A date is read by the sender's own clock if it can be."""
+    asked = headers.get("retry-after", "")
+    if (then := _timestamp(asked)) is None:
+        return _whole_number(asked)
+    return max(0, math.ceil(then - (_timestamp(headers.get("date", "")) or time.time())))
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        return mktime_tz(parts) if (parts := parsedate_tz(date)) else None
+    except (ValueError, OverflowError):
+        return None

@@ -5,12 +5,12 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Coroutine
-from contextlib import aclosing, closing
+from contextlib import closing
 from typing import Any, Self, TypeAlias, TypeVar
 
-import httpx
 from numpy.typing import NDArray
 
+from gradserve.async_pool import AsyncPool
 from gradserve.attempts import Attempts
 from gradserve.calls import Call
 from gradserve.destination import DEFAULT_URL, Destination, Trust
@@ -38,12 +38,12 @@ class _Connected(Remote[Gradient, Pair, Info, Kept]):
         tls: Trust | None = None,
         progress: bool = False,
     ) -> None:
-        """`url` starts with http://, https:// or unix://.
+        """`url` starts with http://, https:// or unix://. GRADSERVE_URL is not read.
 
         `timeout` is the longest silence to wait through, in seconds, however long the transfer;
         None waits for ever. `retries` is how often a lost connection or a busy server is tried
         again. `tls` is a file of authorities to trust, or an SSLContext. `progress` shows a bar
-        during long calls.
+        during long calls. A pickled client holds its `api_key`.
         """
         super().__init__()
         self._destination = Destination(url, api_key, timeout, tls)
@@ -100,15 +100,14 @@ class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
 class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]], Later[Handle]]):
     """`Client` for asyncio: the same arguments and methods, awaited. Use it in one event loop."""
 
-    def _new_transport(self) -> httpx.AsyncHTTPTransport:
-        return httpx.AsyncHTTPTransport(self._destination.tls, uds=self._destination.socket_path)
+    def _new_transport(self) -> AsyncPool:
+        return AsyncPool(self._destination)
 
     async def _perform(self, call: Call) -> Any:
         attempts = self._attempts(call)
         while True:
             with attempts as request:
-                response = await self._transport().handle_async_request(request)
-                async with aclosing(response):
+                async with self._transport().exchange(request) as response:
                     reply = attempts.reply(response)
                     async for chunk in response.stream:
                         reply.add(chunk)

@@ -1,6 +1,7 @@
 """A client's arguments, checked, and the requests that they make."""
 
 import os
+import socket
 import ssl
 from functools import cached_property, lru_cache
 from typing import TypeAlias
@@ -11,6 +12,7 @@ from gradserve.calls import Call
 from gradserve_core.errors import InvalidArgumentError, quote
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+URL_VARIABLE = "GRADSERVE_URL"
 UNIX = "unix://"
 CONNECT_TIMEOUT = 10.0
 
@@ -23,6 +25,8 @@ class Destination:
     ) -> None:
         self.name, self._arguments = url, (url, api_key, timeout, tls)
         self.socket_path = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+        if self.socket_path and not hasattr(socket, "AF_UNIX"):
+            raise InvalidArgumentError("this system has no Unix sockets; use an http:// url", "url")
         base = _base_url("http://localhost" if self.socket_path else url)
         # Gradients barely compress, so a proxy should not try.
         self._headers = [(b"Host", base.netloc), (b"Accept-Encoding", b"identity")]
@@ -37,6 +41,13 @@ class Destination:
     def __reduce__(self) -> tuple[object, ...]:
         return Destination, self._arguments
 
+    @property
+    def hint(self) -> str:
+        """What to add to the error if nothing answers here."""
+        if self.name != DEFAULT_URL or os.environ.get(URL_VARIABLE, DEFAULT_URL) == DEFAULT_URL:
+            return ""
+        return f'; only the commands read {URL_VARIABLE}, so pass os.environ["{URL_VARIABLE}"]'
+
     @cached_property
     def tls(self) -> ssl.SSLContext:
         return self._tls or httpx.create_ssl_context()
@@ -44,10 +55,12 @@ class Destination:
     def request(
         self, call: Call, request_id: str, stream: httpx.SyncByteStream | httpx.AsyncByteStream
     ) -> httpx.Request:
+        # The first finds the call in a server's log, and the second matches its reply to it.
+        ids = [(name, request_id.encode()) for name in (b"X-Request-ID", b"X-Call-ID")]
         return httpx.Request(
             call.method,
             self._url(call.path),
-            headers=[*self._headers, (b"X-Request-ID", request_id.encode()), *call.headers],
+            headers=[*self._headers, *ids, *call.headers],
             stream=stream,
             extensions=self._extensions,
         )
@@ -80,7 +93,9 @@ def _timeout(seconds: float | None) -> httpx.Timeout:
     if seconds is not None and not 0 < seconds < 1e9:
         detail = f"timeout must be a positive number of seconds or None, not {seconds}"
         raise InvalidArgumentError(detail, "timeout")
-    return httpx.Timeout(seconds, connect=min(CONNECT_TIMEOUT, seconds or CONNECT_TIMEOUT))
+    # A server's deadline has the same default, and its error says more, so it gets time to come.
+    silence = seconds and seconds * 1.02
+    return httpx.Timeout(silence, connect=min(CONNECT_TIMEOUT, seconds or CONNECT_TIMEOUT))
 
 
 def _tls_context(tls: Trust, base: httpx.URL) -> ssl.SSLContext:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradserve.calls import Call
+from gradserve.calls import Call, unique_id
 from gradserve.registry import Findable
 from gradserve.tracing.values import Symbolic
 from gradserve_core.dtypes import NAMES, SPELLINGS
@@ -14,7 +14,8 @@ from gradserve_core.dtypes import NAMES, SPELLINGS
 class Handle(Findable, Symbolic):
     """A resident tensor, from `put` or `keep=True`. It goes wherever a client takes an array.
 
-    With an `AsyncClient`, await `numpy()` and `free()`, and use `async with`.
+    With an `AsyncClient`, await `numpy()` and `free()`, and use `async with`. A pickled handle
+    holds its client's API key.
     """
 
     def __init__(self, perform: Callable[[Call], Any], session: str, described: Any) -> None:
@@ -30,7 +31,8 @@ class Handle(Findable, Symbolic):
 
     def free(self) -> Any:
         """Does nothing if the server no longer has it."""
-        return self._perform(Call("DELETE", f"tensors/{self.ref}", session=self._session))
+        call = Call("DELETE", f"tensors/{self.ref}", session=self._session)
+        return self._perform(call._replace(idempotency_key=unique_id()))
 
     def __enter__(self) -> Self:
         return self

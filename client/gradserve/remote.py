@@ -1,6 +1,5 @@
 """A client's methods, written once for both clients. Each makes a call and says how to read it."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
@@ -8,7 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from gradserve.calls import Call
+from gradserve.calls import Call, unique_id
 from gradserve.handles import Handle
 from gradserve.registry import Findable
 from gradserve.tracing.capture import Graph, capture, keeping_symbolic
@@ -23,7 +22,7 @@ Kept = TypeVar("Kept")
 
 class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
     def __init__(self) -> None:
-        self._session = os.urandom(16).hex()
+        self._session = unique_id()
 
     @abstractmethod
     def _perform(self, call: Call) -> Any: ...
@@ -157,7 +156,8 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
             return {name: with_handles(each) for name, each in reply.items()}
 
         read = (lambda reply: pick(with_handles(reply))) if keep else pick
-        return self._perform(Call("POST", path, Body(request), into, read, session))
+        once = unique_id() if keep else ""
+        return self._perform(Call("POST", path, Body(request), into, read, session, once))
 
 
 def _arrays(operands: Mapping[str, object]) -> dict[str, Any]:

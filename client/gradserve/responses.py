@@ -19,10 +19,14 @@ class RawResponse:
             self.status, self.headers = _number(status), self._headers()
         found = {name.lower(): value.lower() for name, value in self.headers}
         self._chunked, length = b"transfer-encoding" in found, found.get(b"content-length")
-        length = b"0" if self.status == 204 else length
+        if self.status in (204, 304):
+            # These never have a body, whatever their headers say of one.
+            self._chunked, length = False, b"0"
         # Of the body, or of the chunk in hand. None if only the connection's end will tell.
         self._left = 0 if self._chunked else None if length is None else _number(length)
-        self._keeps_alive = version == b"HTTP/1.1" and found.get(b"connection") != b"close"
+        options = b",".join(value for name, value in self.headers if name.lower() == b"connection")
+        closes = b"close" in map(bytes.strip, options.lower().split(b","))
+        self._keeps_alive = version == b"HTTP/1.1" and not closes
 
     @property
     def leaves_connection_usable(self) -> bool:

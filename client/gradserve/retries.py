@@ -1,4 +1,7 @@
-"""Which failed calls are tried again, and when. No call changes what it reads, so any may be."""
+"""Which failed calls are tried again, and when.
+
+Any call may be: most change nothing on the server, and the rest carry an idempotency key.
+"""
 
 import ssl
 from random import SystemRandom
@@ -11,7 +14,7 @@ FIRST_SECONDS = 0.25
 LONGEST_SECONDS = 8.0
 # A server that has never answered is more likely a wrong URL than one that is restarting.
 MOST_BEFORE_FIRST_ANSWER = 3
-_PASSING_STATUSES = (408, 502, 503)
+_PASSING_STATUSES = (408, 429, 502, 503, 504)
 _LASTING_FAULTS = (TimeoutError, httpx.TimeoutException, ssl.SSLCertVerificationError)
 
 # It has no state, so forked workers do not all come back at the same moment.

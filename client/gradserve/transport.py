@@ -89,7 +89,7 @@ class _Link:
                 if number % SLICES_BETWEEN_LOOKS == 0 and self._has_answer():
                     return False
                 self._socket.sendall(piece)
-        except (BrokenPipeError, ConnectionResetError, SSLEOFError):
+        except (ConnectionError, SSLEOFError):
             return False
         return True
 

@@ -13,6 +13,8 @@ from gradserve_core.options import pack_option
 
 MSGPACK = "application/msgpack"
 PROBLEM = "application/problem+json"
+# It goes up with each release whose server can do something new. The first release sent none.
+PROTOCOL = 2
 ALIGNMENT = 16
 MOST_TENSOR_BYTES = 2**32 - 1
 # HTTP libraries copy what a socket did not take at once, so they get slices no larger than this.

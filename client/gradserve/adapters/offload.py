@@ -17,7 +17,8 @@ from gradserve_core.gradients import AxisOption, Ties
 class OffloadBase(ABC):
     """Each op runs its forward in the framework and its backward through gradserve.
 
-    With no client the backward runs in this process, on the GPU for CUDA tensors.
+    With no client the backward runs in this process, on the GPU for CUDA tensors. A pickled
+    `Offload` holds its client's API key, so save a model's weights and not the whole model.
     """
 
     # What `axis=()` means to the framework.

@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,9 @@ import click
 import numpy as np
 
 from gradserve.clients import Client
-from gradserve.commands import comparison, files
+from gradserve.commands import bounds, comparison, files
 from gradserve.commands.arguments import OPS, TENSORS, Given, flag, flags_of, tensor_flag
-from gradserve.destination import DEFAULT_URL
+from gradserve.destination import DEFAULT_URL, URL_VARIABLE
 from gradserve_core.errors import GradserveError, InvalidArgumentError
 
 KEY_VARIABLE = "GRADSERVE_API_KEY"
@@ -23,7 +23,7 @@ _CONNECTION = [
     click.Option(
         ["--url"],
         default=DEFAULT_URL,
-        envvar="GRADSERVE_URL",
+        envvar=URL_VARIABLE,
         help=f"The server. Its key comes from {KEY_VARIABLE}.",
         show_default=True,
         show_envvar=True,
@@ -47,7 +47,7 @@ def _connected(url: str, tls_ca: str | None) -> Iterator[Client]:
         raise _Failure(error.detail + hint) from error
 
 
-def _gradients(client: Client, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _gradients(client: Client, op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     found = getattr(client, f"{op}_grad")(**arguments)
     named = zip(("x_grad", "value_grad"), found if op == "set_value" else [found], strict=False)
     return {name: array for name, array in named if array is not None}
@@ -66,7 +66,7 @@ def _grad(
         arguments = given.arguments()
         if output is not None:
             is_pair = "value_shape" in arguments and len(set(arguments.get("wrt", "xy"))) > 1
-            files.check_target(output, 1 + is_pair)
+            files.check_target(output, 1 + is_pair, arguments["out_grad"].dtype)
             if output.exists() and any(output.samefile(path) for path in given.paths):
                 raise InvalidArgumentError(f"{output} is one of the inputs; write elsewhere")
         gradients = _gradients(client, op, arguments)
@@ -81,7 +81,7 @@ def _grad(
 
 def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags: Any) -> None:
     with _connected(url, tls_ca) as client:
-        if np.isnan([flags["max_ulps"], flags["atol"]]).any():
+        if np.isnan([flags["max_ulps"] or 0, flags["atol"]]).any():
             raise InvalidArgumentError("--max-ulps and --atol cannot be NaN")
         given = Given(op, bundles, flags)
         names = ["x_grad", "value_grad"] if op == "set_value" else ["x_grad"]
@@ -93,14 +93,22 @@ def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags:
         if "x" in arguments and arguments["x"].dtype.name != arguments["out_grad"].dtype.name:
             raise InvalidArgumentError("x and out_grad must have one dtype")
         wide = {name: comparison.widened(arguments[name]) for name in TENSORS if name in arguments}
-        exact, passes = _gradients(client, op, arguments | wide), True
+        arguments, dtype = arguments | wide, arguments["out_grad"].dtype
+        exact, passes = _gradients(client, op, arguments), True
         for name, array in theirs.items():
-            _check_comparable(name, array, exact.get(name), arguments["out_grad"].dtype)
-            errors = comparison.ulps(array, exact[name], flags["atol"])
-            most = 0 if array.dtype.kind == "i" else flags["max_ulps"]
-            lines = comparison.report(name, array, exact[name], errors, most, flags["worst"])
-            click.echo("\n".join(lines))
-            passes &= not (errors > most).any()
+            _check_comparable(name, array, exact.get(name), dtype)
+        most, allowed = 0 if dtype.kind == "i" else flags["max_ulps"], {}
+        if most is None:
+            most = comparison.USUAL_ULPS
+            allowed = bounds.error_bounds(
+                op, arguments, exact, dtype, partial(_gradients, client, op)
+            )
+        for name, array in theirs.items():
+            found = comparison.Comparison(
+                array, exact[name], flags["atol"], most, allowed.get(name)
+            )
+            click.echo("\n".join(found.report(name, flags["worst"])))
+            passes &= not found.is_past.any()
     raise SystemExit(0 if passes else 1)
 
 
@@ -140,7 +148,7 @@ def _grad_flags(op: str) -> list[click.Option]:
 
 
 def _compare_flags(op: str) -> list[click.Option]:
-    def number(name: str, default: float, kind: Any, about: str) -> click.Option:
+    def number(name: str, default: float | None, kind: Any, about: str) -> click.Option:
         return click.Option(
             [name], default=default, type=kind(min=0), help=about, show_default=True
         )
@@ -148,7 +156,7 @@ def _compare_flags(op: str) -> list[click.Option]:
     return [
         tensor_flag("x_grad", "Your gradient, unless a FILE has it."),
         *[tensor_flag("value_grad", "Your value's gradient.")] * (op == "set_value"),
-        number("--max-ulps", 4, click.FloatRange, "Exit with 1 if an error is past this."),
+        number("--max-ulps", None, click.FloatRange, "The tolerance. [default: the error bound]"),
         number(
             "--atol", 0, click.FloatRange, "Errors up to this count as 0, for sums that cancel."
         ),

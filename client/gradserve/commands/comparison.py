@@ -7,6 +7,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+# This many pass by default even where the error bound is tighter, as it is for 16-bit dtypes.
+USUAL_ULPS = 4
+
 
 def widened(array: NDArray[Any]) -> NDArray[Any]:
     """Exactly the same numbers, in which the reference keeps far more places than are judged."""
@@ -35,23 +38,39 @@ def ulps(theirs: NDArray[Any], exact: NDArray[Any], atol: float) -> NDArray[np.f
     return np.where(is_same_special, 0.0, error)
 
 
-def report(
-    name: str,
-    theirs: NDArray[Any],
-    exact: NDArray[Any],
-    errors: NDArray[Any],
-    most: float,
-    shown: int,
-) -> Iterator[str]:
-    flat, past = errors.reshape(-1), int((errors > most).sum())
-    verdict = f"{past:,} of {flat.size:,} past" if past else f"all {flat.size:,} within"
-    yield f"{name} {theirs.dtype.name}{list(theirs.shape)}: {verdict} {most:g} ulps"
-    if not flat.any():
-        return
-    yield f"  worst {flat.max():.3g} ulps, median {np.median(flat):.3g}"
-    worst = np.argpartition(flat, -min(shown, flat.size))[::-1][:shown]
-    for at in sorted(worst, key=lambda at: (-flat[at], at)):
-        place = tuple(int(n) for n in np.unravel_index(at, theirs.shape))
-        if flat[at]:
-            values = f"yours {widened(np.asarray(theirs[place])):.9g}, exact {exact[place]:.9g}"
-            yield f"  {list(place)}: {values}, {flat[at]:.3g} ulps"
+class Comparison:
+    """An element passes if it is within `most` ulps, or within `bound` where there is one."""
+
+    def __init__(
+        self,
+        theirs: NDArray[Any],
+        exact: NDArray[Any],
+        atol: float,
+        most: float,
+        bound: NDArray[Any] | None,
+    ) -> None:
+        self._theirs, self._exact = theirs, exact
+        self._errors = ulps(theirs, exact, atol).reshape(-1)
+        self.is_past, self._tolerance = self._errors > most, f"{most:g} ulps"
+        if bound is not None and self.is_past.any():
+            with np.errstate(all="ignore"):
+                is_within = (np.abs(widened(theirs) - exact) <= bound) & np.isfinite(bound)
+            self.is_past &= ~is_within.reshape(-1)
+            self._tolerance = "the error bound"
+
+    def report(self, name: str, shown: int) -> Iterator[str]:
+        theirs, errors, past = self._theirs, self._errors, int(self.is_past.sum())
+        verdict = f"{past:,} of {errors.size:,} past" if past else f"all {errors.size:,} within"
+        yield f"{name} {theirs.dtype.name}{list(theirs.shape)}: {verdict} {self._tolerance}"
+        if not errors.any():
+            return
+        yield f"  worst {errors.max():.3g} ulps, median {np.median(errors):.3g}"
+        # A sum that cancels can be many ulps off and still pass, so failures are listed first.
+        for among in (self.is_past, ~self.is_past):
+            places = np.flatnonzero(among & (errors > 0))
+            for at in places[np.argsort(-errors[places], stable=True)[:shown]]:
+                place = tuple(int(n) for n in np.unravel_index(at, theirs.shape))
+                yours, exact = widened(np.asarray(theirs[place])), self._exact[place]
+                values = f"yours {yours:.9g}, exact {exact:.9g}"
+                yield f"  {list(place)}: {values}, {errors[at]:.3g} ulps"
+            shown = max(0, shown - len(places))

@@ -1,5 +1,6 @@
 """Tensors in .npy, .npz and .safetensors files. Nothing is ever unpickled."""
 
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from gradserve_core.dtypes import BFLOAT16
+from gradserve_core.dtypes import BFLOAT16, DType
 from gradserve_core.errors import InvalidArgumentError
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -50,26 +51,35 @@ def read(source: str, role: str) -> NDArray[Any]:
     return array.view(BFLOAT16) if array.dtype == "V2" else array
 
 
-def check_target(path: Path, count: int) -> None:
-    """Before the work is done, so that none is lost."""
+def check_target(path: Path, count: int, dtype: DType) -> None:
+    """Called before the work is done, so that none is lost."""
     if path.suffix not in SUFFIXES or (path.suffix == ".npy" and count > 1):
         kinds = " or ".join(SUFFIXES[count > 1 :])
         raise InvalidArgumentError(f"{path} must be a {kinds} file, to hold {count} tensor(s)")
-    if not path.parent.is_dir():
+    if path.suffix == ".safetensors" and dtype.name == "complex128":
+        raise InvalidArgumentError(f"safetensors has no complex128; make {path} a .npz file")
+    if not (folder := Path(os.path.realpath(path)).parent).is_dir():
         raise InvalidArgumentError(f"cannot write {path}: its folder does not exist")
+    if not os.access(folder, os.W_OK):
+        raise InvalidArgumentError(f"cannot write {path}: its folder is read-only")
 
 
 def write(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.part{path.suffix}")
+    """Writes the file whole or not at all. A link is written through, and a file keeps its mode."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}.part{path.suffix}")
     try:
+        # safetensors makes its files private, so the mode is that of a file made the usual way.
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
         if path.suffix == ".safetensors":
             safetensors.numpy.save_file(dict(tensors), draft)
         elif path.suffix == ".npz":
             np.savez(draft, allow_pickle=False, **tensors)
         else:
             np.save(draft, next(iter(tensors.values())))
-        draft.replace(path)
+        draft.chmod(mode)
+        draft.replace(target)
     except (OSError, SafetensorError) as error:
         raise InvalidArgumentError(f"cannot write {path}: {error}") from error
     finally:
