@@ -33,7 +33,10 @@ ARG CUDA=cuda13
 USER 0
 RUN pip install --no-cache-dir "./[server,${CUDA}]"
 USER 10001
+# GKE mounts the driver under /usr/local/nvidia, and does not tell the loader so.
 ENV GRADSERVE_DEVICE=cuda \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 

@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup
 
-# cuda12 or cuda13, after the driver. Empty where there is none.
-DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+# cuda12 or cuda13, after the driver. Empty where there is none. Drivers from 610 on add "UMD".
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *([0-9]+).*/\2/p')
 CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 # The tests compile every kernel even without a GPU, except on macOS, which has no compiler.
 TEST_CUDA = $(or $(CUDA),$(if $(filter Darwin,$(shell uname)),,cuda13))
 extras = $(addprefix $(VENV)/has-,$(1))
 
-.PHONY: serve test test-frameworks test-cluster lint openapi benchmark
+.PHONY: serve test test-frameworks test-cluster test-oldest lint openapi benchmark
 .NOTPARALLEL:
 
 serve: $(call extras,server $(CUDA))
@@ -25,6 +25,14 @@ test-frameworks: $(call extras,server test frameworks $(TEST_CUDA))
 # Linux only: Ray runs in a network namespace that has nothing but loopback.
 test-cluster: $(call extras,server test ray)
 	tests/cluster/isolated $(BIN)/pytest tests/cluster $(ARGS)
+
+# The lowest versions that pyproject.toml allows, with CUDA 12, in an environment of their own.
+test-oldest: .venv-oldest/constraints.txt
+	PIP_CONSTRAINT=$(CURDIR)/$< $(MAKE) test VENV=.venv-oldest CUDA=cuda12
+
+.venv-oldest/constraints.txt: pyproject.toml
+	rm -rf $(@D) && mkdir $(@D)
+	$(PYTHON) tests/lowest_versions.py > $@
 
 lint: $(call extras,server lint)
 	$(BIN)/ruff check

@@ -79,6 +79,16 @@ spec:
   ingress:
     - ports:
         - port: 8000
+    # Ray's metrics, for a Prometheus in this namespace or in one of those named here.
+    - ports:
+        - port: 8080
+      from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchExpressions:
+              - key: kubernetes.io/metadata.name
+                operator: In
+                values: [monitoring, prometheus-system]
     - from:
         - podSelector:
             matchLabels:
