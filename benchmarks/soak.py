@@ -1,4 +1,4 @@
-"""Memory over 5,000 random requests, and health's latency during the largest ones. Needs Linux."""
+"""Memory over 5,000 random requests, and latency beside the worst neighbours. Needs Linux."""
 
 import json
 import time
@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 from tqdm import trange
 
+from benchmarks import sharing
 from gradserve import Client
 from servers import MIB, assert_own_answer, running_server, tagged_body
 from traffic import send_random_requests
@@ -101,6 +102,7 @@ def main():
                     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                         pool.submit(int).result()
                         probes = [probe_during(server, pool, name) for name in LOADS]
+        shared, gathers, overrun = sharing.measure(flags, options.device, env)
     hardware = server_hardware(info)
     write_page(
         options.out / "soak.md",
@@ -113,6 +115,13 @@ def main():
         "## `/health/ready`, in milliseconds",
         "The target is a p99 under 100.",
         table(["during", "probes", "p50", "p99", "worst"], probes),
+        "## A small call beside another key, in milliseconds",
+        "The target on a GPU is a p99 under 50. The last column is the time from the other key's "
+        "hang-up until its jobs have stopped, for which the target is 1,000.",
+        table(["the other key runs", "calls", "p50", "p99", "worst", "stops in"], shared),
+        f"A job that met its deadline was answered {1000 * overrun:.0f} ms after it.",
+        "## Tiny calls at once from one `AsyncClient`",
+        table(["calls", "seconds"], [[f"{n:,}", f"{each:.2f}"] for n, each in gathers.items()]),
     )
 
 

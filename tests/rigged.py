@@ -16,16 +16,18 @@ import numpy as np
 HANGS, COMPILES_SLOWLY, RUNS_OUT, FAULTS = 5001, 5002, 5003, 5004
 # Every job with this many rows leaves a mark.
 MARKS = 5005
+CUBLAS_RUNS_OUT = 5006
 
 
 @contextmanager
-def rigged_server(*flags):
+def rigged_server(*flags, env=None):
     """Yields the server and a folder. Kernels that hang make "held" in it and await "release"."""
     from servers import running_server
 
+    command = (sys.executable, __file__)
     with (
         tempfile.TemporaryDirectory() as folder,
-        running_server(*flags, command=(sys.executable, __file__), env={"RIG": folder}) as server,
+        running_server(*flags, command=command, env={"RIG": folder, **(env or {})}) as server,
     ):
         yield server, Path(folder)
 
@@ -54,6 +56,8 @@ def misbehave(rows, backend):
         (folder / "ran").touch()
     elif rows == RUNS_OUT:
         cupy.cuda.Memory(2**45) if backend == "cuda" else np.empty(2**58)
+    elif rows == CUBLAS_RUNS_OUT:
+        raise cupy.cuda.cublas.CUBLASError(3) if backend == "cuda" else MemoryError
     elif rows == FAULTS and backend == "cuda":
         source = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
         cupy.RawKernel(source, "stray")((1,), (1,), (0,))

@@ -1,5 +1,6 @@
 """Real server processes on loopback, and requests made without the project's client."""
 
+import asyncio
 import json
 import os
 import re
@@ -16,7 +17,11 @@ from pathlib import Path
 import httpx
 import msgpack
 import numpy as np
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+import gradserve
+from gradserve import AsyncClient, Client
 
 ROOT = Path(__file__).parent.parent
 MIB = 2**20
@@ -59,9 +64,13 @@ class Server:
         self.await_metrics(dict.fromkeys(held, 0))
 
     def begin(self, op, body, sent=None, length=None, headers=""):
-        """A socket on which a request has been sent, or its first `sent` bytes."""
+        """A socket on which a request has been sent, or its first `sent` bytes.
+
+        With None for `op`, the request is a graph's.
+        """
+        path = httpx.URL(self.url).path.rstrip("/") + (f"/grad/{op}" if op else "/grad")
         connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), 60)
-        head = f"POST /grad/{op} HTTP/1.1\r\nHost: test\r\nContent-Type: application/msgpack\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/msgpack\r\n"
         head += f"{headers}Content-Length: {length or len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body[:sent])
         return connection
@@ -95,6 +104,22 @@ def assert_own_answer(client, tag, rows=40_000):
     x, out_grad, expected = tagged(tag, rows)
     found = client.cumprod_grad(x, out_grad, axis=1)
     assert np.array_equal(found, expected), (tag, found)
+
+
+def assert_both_clients_work(url):
+    async def with_asyncio():
+        x, out_grad, expected = tagged(9, 300_000)
+        async with AsyncClient(url) as client:
+            assert await client.cumprod_grad(x, out_grad, axis=1, into=x) is x
+        np.testing.assert_array_equal(x, expected)
+
+    with Client(url) as client:
+        for rows in (1, 300_000, 2):
+            assert_own_answer(client, 4, rows)
+        with pytest.raises(gradserve.InvalidArgumentError):
+            client.sum_grad(1, x_shape=[-1])
+        assert "sum" in client.info()["ops"]
+    asyncio.run(with_asyncio())
 
 
 @contextmanager

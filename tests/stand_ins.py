@@ -1,9 +1,11 @@
-"""A server that gives scripted answers, for what a real one cannot be made to say."""
+"""Scripted servers and gateways, for what real ones cannot be made to do."""
 
 import http.server
 import threading
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import httpx
 
 
 class Answer(NamedTuple):
@@ -26,7 +28,7 @@ def answering(*answers):
             self.rfile.read(int(self.headers["Content-Length"]))
             if status is None:
                 return
-            self.send_response(status)
+            self.send_response_only(status)
             usual = {
                 "Content-Type": "application/msgpack",
                 "X-Request-ID": seen[-1]["X-Request-ID"],
@@ -37,9 +39,46 @@ def answering(*answers):
             self.end_headers()
             self.wfile.write(body)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as stand_in:
+    with _serving(Handler) as url:
+        yield url, seen
+
+
+@contextmanager
+def losing_replies(upstream, of_every):
+    """A gateway that passes on every request, but only one reply `of_every` so many.
+
+    It hangs up on some tries and says 504 to others. It yields its URL and each reply's status.
+    """
+    statuses = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            headers = dict(self.headers)
+            reply = httpx.request(
+                self.command, upstream + self.path, content=body, headers=headers, timeout=120
+            )
+            statuses.append(reply.status_code)
+            if len(statuses) % of_every == 0:
+                self.send_response_only(reply.status_code)
+                for name, value in [*reply.headers.items(), ("Connection", "close")]:
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(reply.content)
+            elif len(statuses) % 2:
+                self.send_error(504)
+
+        do_GET = do_POST = do_DELETE = relay  # noqa: N815
+
+    with _serving(Handler) as url:
+        yield url, statuses
+
+
+@contextmanager
+def _serving(handler):
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as stand_in:
         threading.Thread(target=stand_in.serve_forever, args=[0.01]).start()
         try:
-            yield f"http://127.0.0.1:{stand_in.server_port}", seen
+            yield f"http://127.0.0.1:{stand_in.server_port}"
         finally:
             stand_in.shutdown()

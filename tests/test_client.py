@@ -115,6 +115,7 @@ def test_what_cannot_be_sent_is_named(client, arguments, field, says):
         (408, "stalled", "StalledError"),
         (413, "too_large", "TooLargeError"),
         (415, "unsupported_media_type", "UnsupportedMediaTypeError"),
+        (422, "deadline_exceeded", "DeadlineExceededError"),
         (503, "busy", "BusyError"),
         (503, "draining", "DrainingError"),
         (503, "device_lost", "DeviceLostError"),
@@ -169,6 +170,16 @@ def test_no_answer(listening, says):
             pytest.raises(gradserve.TransportError, match=says),
         ):
             client.info()
+
+
+def test_the_commands_variable_is_not_read_and_the_error_says_so(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        default = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setattr("gradserve.destination.DEFAULT_URL", default)
+        monkeypatch.setenv("GRADSERVE_URL", "unix:///nowhere")
+        with pytest.raises(gradserve.TransportError, match="only the commands read GRADSERVE_URL"):
+            Client(default, retries=0).info()
 
 
 def test_a_bad_url_or_key_is_named_at_once():

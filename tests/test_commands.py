@@ -107,6 +107,64 @@ def test_compare_reports_the_worst_elements_in_ulps(run):
     ]
 
 
+def plain_cumprod_grad(x, out_grad):
+    sums = np.cumsum((np.cumprod(x, 1) * out_grad)[:, ::-1], 1)[:, ::-1]
+    return sums / x
+
+
+def plain_norm_grad(x, out_grad):
+    norms = np.sum(abs(x) ** 3, 1, keepdims=True) ** np.float32(1 / 3)
+    return x * abs(x) * out_grad[:, None] / norms**2
+
+
+def plain_logsumexp_grad(x, out_grad):
+    return np.exp(x - np.log(np.sum(np.exp(x), 1, keepdims=True))) * out_grad[:, None]
+
+
+@pytest.mark.parametrize(
+    ("line", "formula"),
+    [
+        ("cumprod --axis 1", plain_cumprod_grad),
+        ("p_norm --porder 3", plain_norm_grad),
+        ("logsumexp --axis 1", plain_logsumexp_grad),
+    ],
+)
+def test_compare_holds_a_textbook_float32_gradient_to_the_error_bound(run, line, formula):
+    rng, is_scan = np.random.default_rng(0), "cumprod" in line
+    x = rng.normal(is_scan, 0.05 if is_scan else 9, (64, 256)).astype("f4")
+    out_grad = rng.standard_normal(x.shape if is_scan else 64, "f4")
+    theirs = formula(x, out_grad)
+    np.savez("case.npz", x=x, out_grad=out_grad, x_grad=theirs)
+    assert "all 16,384 within the error bound" in run(f"compare {line} case.npz")
+    assert "past 4 ulps" in run(f"compare {line} case.npz --max-ulps 4", 1)
+    row, column = np.unravel_index(abs(theirs).argmax(), theirs.shape)
+    theirs[row, column] *= 1.001
+    np.save("wrong.npy", theirs)
+    lines = run(f"compare {line} case.npz --x-grad wrong.npy", 1).splitlines()
+    assert lines[0].endswith("1 of 16,384 past the error bound")
+    assert lines[2].startswith(f"  [{row}, {column}]")
+
+
+def test_compare_allows_for_a_window_whose_sum_cancels(run):
+    out_grad = np.float32([1e4, 1e-3, -1e4])
+    for total, status in ((np.sum(out_grad), 0), (np.float32(1), 1)):
+        np.savez("case.npz", out_grad=out_grad, value_grad=total)
+        assert "the error bound" in run("compare set_value case.npz --index :", status)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors"])
+def test_an_output_has_the_usual_mode_and_is_written_through_a_link(run, tmp_path, suffix):
+    (usual := tmp_path / "usual").touch()
+    (link := tmp_path / f"link.{suffix}").symlink_to(target := tmp_path / "target")
+    run(f"grad cumprod in.npz --axis 1 -o {link.name}")
+    assert link.is_symlink()
+    assert target.stat().st_mode == usual.stat().st_mode
+    target.chmod(0o640)
+    run(f"grad cumprod in.npz --axis 1 -o {link.name}")
+    assert target.stat().st_mode & 0o777 == 0o640
+    assert "all 8 within" in run(f"compare cumprod in.npz --axis 1 --x-grad {link.name}")
+
+
 @pytest.mark.parametrize(
     ("line", "says"),
     [
@@ -125,6 +183,7 @@ def test_compare_reports_the_worst_elements_in_ulps(run):
         ("compare cumprod in.npz --axis 0 --max-ulps nan", "NaN"),
         ("grad cumprod in.npz --axis 0 -o in.npz", "one of the inputs"),
         ("grad cumprod in.npz --axis 0 -o no/out.npy", "folder"),
+        ("grad sum --out-grad z.npy --x-shape 2 -o a.safetensors --url unix://no", "no complex128"),
         ("grad set_value in.npz --index 0 --value-shape 4 -o out.npy", ".npz or .safetensors"),
         ("grad set_value in.npz --index 'print(1)'", "not an index"),
         ("compare cumprod in.npz --axis 0 --x-grad wide.npy", "must be float32[2, 4]"),
@@ -134,6 +193,7 @@ def test_mistakes_are_named(run, tmp_path, line, says):
     np.savez("objects.npz", x=np.array([{}]), out_grad=X)
     np.save("objects.npy", np.array([{}]))
     np.save("exclusive.npy", True)
+    np.save("z.npy", 1j)
     np.save("wide.npy", X.astype("f8"))
     (tmp_path / "pickle.npy").write_bytes(pickle.dumps(X))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "in.npz").read_bytes()[:200])

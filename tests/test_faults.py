@@ -1,8 +1,12 @@
-"""A lost device, SIGTERM, and compilation."""
+"""A lost device, SIGTERM, a full log, no descriptors, and compilation."""
 
+import json
 import re
+import shutil
 import signal
+import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,11 +17,12 @@ import pytest
 
 import gradserve
 import rigged
-from gradserve import Client
+from gradserve import Client, functions
 from rigged import rigged_server
 from servers import (
     COMMAND,
     MIB,
+    Server,
     answer_on,
     assert_own_answer,
     assert_problem,
@@ -87,29 +92,84 @@ def test_sigterm_keeps_its_deadline_despite_a_stalled_upload_and_a_stuck_kernel(
         assert not server.records("drained")
 
 
-def test_sigterm_keeps_its_deadline_when_nothing_reads_the_log():
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_a_log_that_nothing_reads_is_dropped_and_counted(is_read_again):
     command = [*COMMAND, "serve", "--device=cpu", "--warm=none", "--port=0", "--drain-seconds=1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(filter(None, (re.search(r"http://[\d.:]+", n) for n in process.stderr)))[0]
-            with pytest.raises(httpx.TimeoutException), httpx.Client(timeout=2) as http:
-                [http.get(f"{url}/info") for _ in range(10_000)]
+            with httpx.Client(headers={"X-Request-ID": "long" * 50}, timeout=60) as http:
+                assert all(http.get(f"{url}/info").is_success for _ in range(3000))
+            dropped = Server(url, process, None).metrics()["dropped_log_lines_total"]
+            assert dropped > 0
+            if is_read_again:
+                records = map(json.loads, process.stderr)
+                assert next(n["lines"] for n in records if "lines" in n) >= dropped
             process.terminate()
             assert process.wait(60) == 0
         finally:
             process.kill()
 
 
-def test_the_helper_for_number_lists_outlives_sigterm_and_is_replaced_if_killed():
-    request = {"out_grad": [1] * 200_000, "x_shape": [200_000, 1], "axis": 1}
-    with running_server("--device=cpu") as server, httpx.Client(timeout=120) as http:
-        for number in (None, signal.SIGTERM, signal.SIGKILL):
-            helpers = psutil.Process(server.process.pid).children()
-            for helper in helpers:
-                helper.send_signal(number)
-            status = http.post(f"{server.url}/grad/sum", json=request).status_code
-            assert status == 200 or (number, status) == (signal.SIGKILL, 503)
-            assert number != signal.SIGTERM or helpers[0].is_running()
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux sets another process's limits")
+@pytest.mark.parametrize("spare", [0, 20])
+def test_a_server_with_no_descriptors_left_says_so_and_recovers(device, spare):
+    with running_server("--device", device) as server, ExitStack() as stack:
+        early, process = Client(server.url, retries=0), psutil.Process(server.process.pid)
+        early.info()
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + spare, 1024))
+        address = ("127.0.0.1", httpx.URL(server.url).port)
+        for _ in range(spare):
+            stack.enter_context(socket.create_connection(address))
+        eventually(lambda: "out of file descriptors" in server.log)
+        for _ in range(3):
+            with pytest.raises(gradserve.BusyError, match="too many connections"):
+                Client(server.url, retries=0).info()
+        # A caller that is already connected can still use code that nothing has used yet.
+        slope = early.grad(lambda x: np.sum(np.cumsum(functions.topk(x @ x, 1)[0])))
+        assert slope(np.array([[3.0]])) == 6
+        stack.close()
+        process.rlimit(psutil.RLIMIT_NOFILE, (1024, 1024))
+        assert_own_answer(Client(server.url), 1, 3)
+
+
+def assert_first_uses_work(server):
+    with Client(server.url, retries=0) as client:
+        value, slope = client.value_and_grad(lambda x: np.sum(np.cumsum(x)))([1.0, 2])
+        assert (value, slope.tolist()) == (4, [2, 1])
+
+
+def test_a_damaged_kernel_cache_is_compiled_anew_and_mended(device, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    env = dict.fromkeys(["CUPY_CACHE_DIR", "NUMBA_CACHE_DIR"], str(tmp_path))
+    with running_server("--device", device, env=env) as server:
+        assert_first_uses_work(server)
+    for number, (path, whole) in enumerate(sorted(contents().items())):
+        path.write_bytes([b"", whole[: len(whole) // 2], whole, whole[:9]][number % 4])
+    caches = []
+    for _ in range(2):
+        with running_server("--device", device, env=env) as server:
+            assert_first_uses_work(server)
+        caches.append(contents())
+    assert caches[0] == caches[1]
+
+
+@pytest.mark.parametrize("when", ["from the start", "while running"])
+def test_a_kernel_cache_that_cannot_be_written_is_done_without(device, tmp_path, when):
+    """A file stands where the folder should be, which stops even root."""
+    blocked = tmp_path / "blocked"
+    env = dict.fromkeys(["CUPY_CACHE_DIR", "NUMBA_CACHE_DIR"], str(blocked / "cache"))
+    if when == "from the start":
+        blocked.touch()
+        # Numba would otherwise fall back to a folder beside the source, or in the home.
+        env["NUMBA_CACHE_LOCATOR_CLASSES"] = "UserProvidedCacheLocator"
+    with running_server("--device", device, env=env) as server:
+        if when == "while running":
+            shutil.rmtree(blocked)
+            blocked.touch()
+        assert_first_uses_work(server)
 
 
 def test_a_slow_compilation_holds_up_no_other_request(device):

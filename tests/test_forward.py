@@ -5,6 +5,8 @@ import pytest
 
 import regimes
 from accuracy import DTYPES, factors, normal
+from gradserve import functions
+from gradserve.tracing.capture import capture
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.forward import fold, scan
 from gradserve_kernels.graph import graph
@@ -98,3 +100,55 @@ def test_topk_is_stable(run, dtype):
         "best": np.take_along_axis(x, indices, 1),
     }.items():
         np.testing.assert_array_equal(run(graph({"x": x}, steps, output, []))["out"], exact)
+
+
+@pytest.fixture
+def small_slices(device, monkeypatch):
+    """Cuts small tensors into the slices that only huge ones are cut into."""
+    monkeypatch.setattr(f"gradserve_kernels.forward.sort.{device}.PIECE", 64)
+    if device == "cuda":
+        monkeypatch.setattr("gradserve_kernels.forward.pointwise.plan.SLICE_WORK", 50_000)
+        monkeypatch.setattr("gradserve_kernels.forward.matmul.cuda.SLICE_WORK", 300)
+        monkeypatch.setattr("gradserve_kernels.cuda.runtime.SLICE_BYTES", 1000)
+    else:
+        monkeypatch.setattr("gradserve_kernels.forward.pointwise.cpu.CHUNK_ELEMENTS", 100)
+        monkeypatch.setattr("gradserve_kernels.forward.pointwise.cpu.BOXES_AT_ONCE", 3)
+        monkeypatch.setattr("gradserve_kernels.forward.matmul.cpu.BLOCK_WORK", 300)
+        monkeypatch.setattr("gradserve_kernels.forward.scan.cpu.SLICE_ELEMENTS", 1000)
+
+
+def in_slices(run, function, *arrays):
+    found = capture(function, arrays, {}, range(len(arrays)))
+    return run(graph(found.inputs, **found.options | {"wrt": []}))["out"]
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, y: x * y - y, [(211, 1), (307,)]),
+        (lambda x, y: np.sum(x * y), [(211, 1), (307,)]),
+        (lambda x, y: np.sum((x * y).astype("i8")), [(211, 1), (307,)]),
+        (lambda x: functions.cumsum(x, 1, reverse=True), [(3, 2501)]),
+        (lambda x: np.cumsum(x, 0), [(11, 257)]),
+        (np.matmul, [(37, 29), (29, 41)]),
+        (np.matmul, [(2, 1501), (1501, 1)]),
+        (np.matmul, [(3, 17, 19), (3, 19, 23)]),
+        (np.matmul, [(101, 2, 3), (101, 3, 2)]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_slices_give_what_numpy_gives_whole(run, dtype, function, shapes):
+    """The elements are small whole numbers, so every order of adding gives the same bits."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
+    np.testing.assert_array_equal(in_slices(run, function, *arrays), function(*arrays), strict=True)
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("shape", [(1, 65), (2, 128), (3, 129), (1, 700), (45, 9)])
+def test_a_sort_in_pieces_is_stable_and_puts_nan_last(run, shape):
+    x = np.random.default_rng(0).choice([-np.inf, -0.0, 0, 1, 2, np.inf, np.nan], shape)
+    found = in_slices(run, lambda x: functions.topk(x, shape[1], largest=False)[1], x)
+    np.testing.assert_array_equal(found, np.argsort(x, stable=True))

@@ -25,6 +25,9 @@ from gradserve_kernels.ops.set_value import Assignment
 from gradserve_kernels.ops.set_value import plan as set_value
 from regimes import ALL_KERNELS, H100, T4
 
+# CuPy adds these to ours whenever it compiles.
+CUPY_OPTIONS = ("--device-as-default-execution-space", "-ftz=true")
+
 
 def sizes(bits):
     return st.integers(0, bits).flatmap(lambda top: st.integers(2**top // 2 + 1, 2**top))
@@ -89,11 +92,13 @@ def compiler_log(text, architecture, *names):
     import cupy  # noqa: F401 - it finds the NVRTC library
     from cupy_backends.cuda.libs import nvrtc
 
+    if architecture not in nvrtc.getSupportedArchs():
+        pytest.skip(f"this NVRTC is older than sm_{architecture}")
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     try:
         for name in names:
             nvrtc.addNameExpression(program, name)
-        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{architecture}"])
+        nvrtc.compileProgram(program, [*OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}"])
         return nvrtc.getProgramLog(program).strip("\0\n ")
     except nvrtc.NVRTCError:
         return f"{names} failed: {nvrtc.getProgramLog(program)}"

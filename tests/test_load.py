@@ -137,13 +137,14 @@ def test_a_terabyte_reply_is_refused_before_anything_is_allocated(device):
     assert after["device_bytes held"] == before["device_bytes held"]
 
 
-def test_running_out_of_memory_fails_one_request_only(tight):
+@pytest.mark.parametrize("rows", [rigged.RUNS_OUT, rigged.CUBLAS_RUNS_OUT])
+def test_running_out_of_memory_fails_one_request_only(tight, rows):
     server, _ = tight
     with Client(server.url, retries=0) as client, ThreadPoolExecutor(4) as threads:
         others = threads.map(lambda tag: assert_own_answer(client, tag), range(40))
         for _ in range(5):
             with pytest.raises(gradserve.BusyError, match="no memory free"):
-                assert_own_answer(client, 1, rigged.RUNS_OUT)
+                assert_own_answer(client, 1, rows)
         list(others)
     server.await_idle()
     server.await_metrics({"ready": 1})

@@ -193,9 +193,9 @@ def test_long_number_lists(http, kind):
 
 
 def test_heads_that_cannot_be_served(server):
-    body = pack(SCAN)
-    with server.begin("cumprod", body, headers="Connection: Upgrade\r\nUpgrade: h2c\r\n") as sent:
-        assert_problem(answer_on(sent), 400, "malformed_body", says="Upgrade")
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as tunnel:
+        tunnel.sendall(b"CONNECT test:80 HTTP/1.1\r\nHost: test\r\n\r\n")
+        assert answer_on(tunnel).status_code == 400
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as endless:
         endless.sendall(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 70_000)
         assert "head may have" in answer_on(endless).text

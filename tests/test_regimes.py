@@ -72,11 +72,11 @@ def test_set_value(rng, place, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int64"])
 @pytest.mark.parametrize("index_dtype", INTEGERS)
 def test_topk(rng, place, dtype, index_dtype):
-    for shape, k in regimes.TOPK_PROBLEMS:
+    for shape, k in [*regimes.TOPK_PROBLEMS, ((2, 300_001, 2), 300_000)]:
         check_topk(kernels, rng, shape, 1, k, dtype, index_dtype, place)
 
 
-@pytest.mark.parametrize(("shape", "k"), regimes.TOPK_PROBLEMS)
+@pytest.mark.parametrize(("shape", "k"), [*regimes.TOPK_PROBLEMS, ((2, 300_001, 2), 300_000)])
 def test_topk_with_one_bad_index(rng, place, shape, k):
     good = np.argsort(rng.random(shape), 1)[:, :k].copy()
     for bad in (-1, shape[1], 2**32, -(2**63), good[-1, 0, -1]):

@@ -6,7 +6,9 @@ import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
+import psutil
 import pytest
 
 import gradserve
@@ -17,6 +19,7 @@ from stand_ins import Answer, answering
 GRADIENT = Answer(200, pack({"x_grad": np.full(9000, 7.0)}))
 HANG_UP = Answer(None)
 CUT_SHORT = Answer(200, GRADIENT.body[:-50], {"Content-Length": len(GRADIENT.body)})
+GATEWAYS_OWN = {"Content-Type": "text/plain", "X-Request-ID": "the gateway's"}
 
 
 def problem(status, code, **headers):
@@ -70,12 +73,35 @@ def test_passing_faults_are_retried_with_growing_pauses(ask, pauses):
         (HANG_UP, 4),
         (problem(422, "invalid_argument"), 1),
         (problem(500, "internal_error"), 1),
+        (problem(422, "deadline_exceeded"), 1),
+        (Answer(429, b"slow down", GATEWAYS_OWN), 8),
+        (Answer(504, b"timed out", GATEWAYS_OWN), 8),
+        (Answer(304), 1),
     ],
 )
 def test_how_often_a_call_is_tried(ask, pauses, answer, tries):
     with answering(answer) as (url, seen), pytest.raises(gradserve.GradserveError):
         ask(url)
     assert len(seen) == tries
+
+
+@pytest.mark.parametrize(
+    ("asked", "seconds"),
+    [
+        ("Sun, 06 Nov 1994 08:50:07 GMT", 30),
+        ("Sunday, 06-Nov-94 08:50:07 GMT", 30),
+        ("Sun Nov  6 08:50:07 1994", 30),
+        ("Sun, 06 Nov 1994 08:00:00 GMT", 0),
+        ("Mon, 07 Nov 1994 08:00:00 GMT", 60),
+        ("Sun, 06 Nov 99999 08:00:00 GMT", 0),
+        ("soon", 0),
+    ],
+)
+def test_retry_after_as_a_date_goes_by_the_senders_clock(ask, pauses, asked, seconds):
+    dates = {"Retry-After": asked, "Date": "Sun, 06 Nov 1994 08:49:37 GMT"}
+    with answering(Answer(429, b"", GATEWAYS_OWN | dates), GRADIENT) as (url, _):
+        ask(url)
+    assert seconds < pauses[0] <= seconds + 0.25
 
 
 def test_a_call_that_has_overwritten_its_input_is_not_retried(ask, pauses):
@@ -88,12 +114,15 @@ def test_a_call_that_has_overwritten_its_input_is_not_retried(ask, pauses):
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize("echo", ["another call's", None])
-def test_an_answer_to_another_call_is_never_a_result(ask, echo):
+@pytest.mark.parametrize(
+    ("name", "echo"),
+    [("X-Request-ID", "another's"), ("X-Request-ID", None), ("X-Call-ID", "other")],
+)
+def test_an_answer_to_another_call_is_never_a_result(ask, name, echo):
     into = np.zeros(9000)
     with (
-        answering(GRADIENT._replace(headers={"X-Request-ID": echo})) as (url, _),
-        pytest.raises(gradserve.TransportError, match="X-Request-ID"),
+        answering(GRADIENT._replace(headers={name: echo})) as (url, _),
+        pytest.raises(gradserve.TransportError, match=name),
     ):
         ask(url, into)
     assert not into.any()
@@ -126,6 +155,20 @@ def test_10000_calls_from_threads_and_forks_each_get_their_own_answer(server):
     for child in children:
         child.join(120)
     assert [child.exitcode for child in children] == [0] * 3
+
+
+def test_thousands_of_calls_at_once_share_a_bounded_number_of_connections(server):
+    async def main():
+        async with AsyncClient(server.url, retries=0) as client:
+            found = await asyncio.gather(*(client.sum_grad(n, x_shape=[]) for n in range(3000)))
+            port = httpx.URL(server.url).port
+            peers = [each.raddr.port for each in psutil.Process().net_connections() if each.raddr]
+            return found, peers.count(port)
+
+    found, connections = asyncio.run(main())
+    assert found == list(range(3000))
+    # The other tests' clients have a few.
+    assert 100 <= connections < 200
 
 
 def test_idle_gaps_near_the_keep_alive_limit():

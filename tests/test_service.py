@@ -77,5 +77,5 @@ def test_the_docs_page_needs_no_other_host(http):
     links = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
     assert len(links) >= 2
     for link in links:
-        assert link.startswith("/")
-        assert http.get(link).status_code == 200
+        assert link.startswith("./")
+        assert http.get(link.removeprefix(".")).status_code == 200

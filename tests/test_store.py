@@ -107,6 +107,22 @@ def test_each_use_renews_the_time_to_live(device):
         server.await_metrics({"refs": 0, "device_bytes stored": 0})
 
 
+def test_the_time_to_live_is_counted_from_the_jobs_end(device):
+    x, out_grad, _ = tagged(3, rigged.HANGS)
+    with (
+        rigged_server("--device", device, "--ttl-seconds=3") as (server, folder),
+        ThreadPoolExecutor() as threads,
+    ):
+        client = Client(server.url)
+        used, _ = client.put(x), client.put(1)
+        running = threads.submit(client.cumprod_grad, used, out_grad, axis=1)
+        server.await_metrics({"refs": 1, "in_flight": 1})
+        (folder / "release").touch()
+        running.result()
+        assert used.numpy().all()
+        server.await_metrics({"refs": 0})
+
+
 def test_freeing_a_tensor_that_a_running_request_uses(device):
     x, out_grad, expected = tagged(3, rigged.HANGS)
     with rigged_server("--device", device) as (server, folder), ThreadPoolExecutor() as threads:

@@ -1,17 +1,14 @@
-"""How bytes travel: destinations, pooled buffers, streams, sockets and proxies."""
+"""How bytes travel: destinations, pooled buffers, streams and sockets."""
 
-import asyncio
 import gc
 import io
 import re
-import shutil
-import socket
 import subprocess
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
 
 import httpx
@@ -21,16 +18,18 @@ import pytest
 
 import gradserve
 import gradserve_kernels as kernels
-from gradserve import AsyncClient, Client
+from gradserve import Client
 from gradserve.replies import read_reply
 from gradserve.responses import RawResponse
 from gradserve_kernels.devices import open_device
+from gradserve_kernels.job import Job
 from gradserve_kernels.ops.cumprod import cumprod
 from gradserve_service.buffers import BufferPool
 from servers import (
     COMMAND,
     MIB,
     answer_on,
+    assert_both_clients_work,
     assert_own_answer,
     gradients,
     pack,
@@ -136,11 +135,22 @@ def read_response(raw):
         (b"HTTP/1.1 103 Hints\r\nLink: x\r\n\r\n" + OK + b"Content-Length: 5\r\n\r\nhello", True),
         (CHUNKED + b"4;note\r\nhell\r\n1\r\no\r\n0\r\nTrailer: x\r\n\r\n", True),
         (OK + b"Content-Length: 5\r\nConnection: Close\r\n\r\nhello", False),
+        (OK + b"Content-Length: 5\r\nConnection: TE, close\r\n\r\nhello", False),
+        (OK + b"Content-Length: 5\r\nConnection: close\r\nConnection: TE\r\n\r\nhello", False),
         (b"HTTP/1.0 200\r\n\r\nhello", False),
     ],
 )
 def test_each_way_that_http_ends_a_body(raw, usable):
     assert read_response(raw) == (200, b"hello", usable, b"")
+
+
+@pytest.mark.parametrize("status", [204, 304])
+@pytest.mark.parametrize(
+    "field", [b"", b"Content-Length: 5\r\n", b"Transfer-Encoding: chunked\r\n"]
+)
+def test_statuses_that_have_no_body_wait_for_none(status, field):
+    raw = b"HTTP/1.1 %d\r\n%b\r\nnext" % (status, field)
+    assert read_response(raw) == (status, b"", True, b"next")
 
 
 @pytest.mark.parametrize(
@@ -272,22 +282,6 @@ def test_progress_counts_both_directions(server, monkeypatch, capsys):
     assert 3 * MIB < closed[0][0] == closed[0][1] < 3 * MIB + 500
 
 
-def assert_both_clients_work(url):
-    async def with_asyncio():
-        x, out_grad, expected = tagged(9, 300_000)
-        async with AsyncClient(url) as client:
-            assert await client.cumprod_grad(x, out_grad, axis=1, into=x) is x
-        np.testing.assert_array_equal(x, expected)
-
-    with Client(url) as client:
-        for rows in (1, 300_000, 2):
-            assert_own_answer(client, 4, rows)
-        with pytest.raises(gradserve.InvalidArgumentError):
-            client.sum_grad(1, x_shape=[-1])
-        assert "sum" in client.info()["ops"]
-    asyncio.run(with_asyncio())
-
-
 def test_a_unix_socket(tmp_path):
     with running_server("--device=cpu", f"--uds={tmp_path}/s") as server:
         command = [*COMMAND, "serve", f"--uds={tmp_path}/s"]
@@ -295,63 +289,26 @@ def test_a_unix_socket(tmp_path):
         assert_both_clients_work(server.url)
 
 
-@contextmanager
-def nginx(folder, upstream, buffering):
-    if not shutil.which("nginx"):
-        pytest.skip("nginx is not installed")
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    make_key = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "key.pem"]
-    subprocess.run([*make_key, "-out", "cert.pem", *subject], cwd=folder, check=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
-    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-    (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid nginx.pid; events {{}}
-        http {{
-          access_log off; client_max_body_size 20m; {" ".join(f"{k}_temp_path {k};" for k in kinds)}
-          server {{
-            listen 127.0.0.1:{address[1]} ssl;
-            ssl_certificate cert.pem; ssl_certificate_key key.pem;
-            location /behind/ {{
-              proxy_pass {upstream}/; proxy_http_version 1.1;
-              proxy_buffering {buffering}; proxy_request_buffering {buffering};
-            }}
-          }}
-        }}""")
-    with subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as proxy:
-        try:
-            for _ in range(500):
-                with socket.socket() as probe:
-                    if probe.connect_ex(address) == 0:
-                        break
-                time.sleep(0.01)
-            yield f"https://127.0.0.1:{address[1]}/behind"
-        finally:
-            proxy.kill()
-
-
-@pytest.mark.parametrize("buffering", ["on", "off"])
-def test_tls_through_a_reverse_proxy(tmp_path, monkeypatch, buffering):
-    with running_server("--device=cpu") as server, nginx(tmp_path, server.url, buffering) as url:
-        with Client(url) as client, pytest.raises(gradserve.TransportError, match="CERTIFICATE"):
-            client.info()
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
-        assert_both_clients_work(url)
-        with Client(url) as client, pytest.raises(gradserve.TransportError, match="status 413"):
-            assert_own_answer(client, 1, MIB)
-        assert httpx.get(f"{url}/health/ready").status_code == 200
-
-
 @pytest.mark.cuda
-def test_one_request_passes_another_that_is_stuck_on_its_stream(cupy):
+def test_one_request_passes_another_that_is_stuck_on_its_stream(cupy, monkeypatch):
     gpu, release, held = open_device("cuda"), threading.Event(), []
     x, out_grad, expected = tagged(6)
     pool = cupy.cuda.MemoryPool()
 
+    def rigged_run(job, *arguments, run=Job.run):
+        if sticks.is_set():
+            sticks.clear()
+            stream = cupy.cuda.get_current_stream()
+            stream.launch_host_func(lambda _: held.append(release.wait(10)), None)
+        run(job, *arguments)
+
+    sticks = threading.Event()
+    monkeypatch.setattr(Job, "run", rigged_run)
+
     def request(stuck=False):
+        if stuck:
+            sticks.set()
         with cupy.cuda.using_allocator(pool.malloc):
-            if stuck:
-                gpu.thread_stream().launch_host_func(lambda _: held.append(release.wait(10)), None)
             gpu.run_from_host(cumprod(*pinned[:2], axis=1), {"x_grad": pinned[2 + stuck]})
 
     pinned = gpu.host_memory(4 * x.nbytes).view(x.dtype).reshape(4, *x.shape)

@@ -12,12 +12,14 @@ import pytest
 
 import gradserve
 import rigged
+import runaways
 import test_tracing
 from clusters import HEAD, running_cluster, two_nodes
 from gradserve import Client
 from problems import check_reduction, check_set_value, check_topk, reduction_inputs
 from servers import (
     MIB,
+    answer_on,
     assert_own_answer,
     assert_problem,
     eventually,
@@ -39,7 +41,7 @@ def nodes(tmp_path_factory):
 @pytest.fixture(scope="module", params=["direct", "proxy"])
 def server(request, nodes):
     flags = [f"--address={HEAD}", f"--ingress={request.param}", "--max-request-bytes=40MiB"]
-    with running_cluster(*flags, GRADSERVE_API_KEYS=KEY) as running:
+    with running_cluster(*flags, runaways.NO_DEADLINE, GRADSERVE_API_KEYS=KEY) as running:
         yield running
 
 
@@ -111,6 +113,26 @@ def test_each_clients_refs_stay_together(server, http):
             (home,) = replicas(http, **{"X-Session-ID": hazard._session})
             homes.add(home)
     assert len(homes) == 2
+
+
+def test_a_hang_up_stops_the_job_on_its_replica(server, http):
+    session = {"X-Session-ID": "runaway"}
+
+    def in_flight():
+        return "gradserve_in_flight 1.0" in http.get("/metrics", headers=session).text
+
+    # The clients send this header, which makes Ray hand the connection's end to the app itself.
+    headers = f"Authorization: Bearer {KEY}\r\nX-Session-ID: runaway\r\n"
+    for more in ("", "X-Request-Disconnect-Disabled: ?1\r\n"):
+        with server.begin(None, runaways.hours_of_work(), headers=headers + more):
+            eventually(in_flight)
+        eventually(lambda: not in_flight())
+
+
+def test_an_offer_to_upgrade_is_ignored(server):
+    headers = f"Authorization: Bearer {KEY}\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+    with server.begin("cumprod", tagged_body(2), headers=headers) as connection:
+        assert (gradients(answer_on(connection))["x_grad"] == tagged(2)[2]).all()
 
 
 def test_a_replica_killed_under_load(server, http, client):

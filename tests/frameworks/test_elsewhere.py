@@ -5,11 +5,8 @@ import subprocess
 
 import pytest
 
+from gateways import nginx, program
 from servers import ROOT
-
-
-def program(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
 def test_the_node_example(server, tmp_path):
@@ -20,14 +17,14 @@ def test_the_node_example(server, tmp_path):
     assert subprocess.check_output([program("node"), script, server.url]) == b"1 171 0 0\n"
 
 
-def test_the_docs_page_runs_its_examples_with_no_internet(server):
+def test_the_docs_page_runs_its_examples_under_a_prefix_with_no_internet(server, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     nowhere_else = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with playwright.sync_playwright() as driver:
+    with nginx(tmp_path, server.url) as url, playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=program("chromium"), args=[nowhere_else])
         page, asked = browser.new_page(), []
         page.on("request", lambda request: asked.append(request.url))
-        page.goto(f"{server.url}/docs")
+        page.goto(f"{url}/docs")
         page.wait_for_selector(".opblock-post")
         answers = {}
         for block in page.locator(".opblock-post").all():
@@ -39,4 +36,4 @@ def test_the_docs_page_runs_its_examples_with_no_internet(server):
             block.locator(".opblock-summary-control").click()
     assert len(answers) == 15
     assert "48" in answers["operations-gradients-cumprod_grad"]
-    assert all(url.startswith((server.url, "data:", "blob:")) for url in asked)
+    assert all(each.startswith((url, "data:", "blob:")) for each in asked)
