@@ -51,6 +51,19 @@ def test_others_are_served_beside_runaway_jobs(device):
         assert server.metrics(**AS_MODEST)["in_flight"] == 6
 
 
+def test_a_runaway_that_compiled_holds_up_none_of_its_keys_other_jobs(device):
+    def runaway(z, x):
+        return sum(runaways.complex_powers(z + np.cumsum(x)[n], 2**40) for n in range(100))
+
+    body = runaways.body_of(runaway, np.array(1.5 + 1j), np.ones(100, "f2"))
+    with running_server("--device", device, runaways.NO_DEADLINE) as server:
+        with server.begin(None, body), Client(server.url, retries=0) as client:
+            eventually(lambda: server.metrics()["device_bytes claimed"])
+            assert client.cumprod_grad([2j, 3], [1, 1], axis=0).tolist() == [4, -2j]
+            assert_is_served(client)
+        server.await_idle()
+
+
 def test_others_are_served_beside_300_requests_that_never_end(device):
     with rigged_server("--device", device, env=KEYS) as (server, folder), ExitStack() as stack:
         modest, body = Client(server.url, "modest", retries=0), tagged_body(1, rigged.HANGS)
@@ -113,6 +126,35 @@ def test_memory_goes_to_the_key_that_holds_least(kind):
         all_end.set()
         await asyncio.gather(*tasks)
         assert shared.claimed == (0, 0)
+
+    asyncio.run(main())
+
+
+def test_a_keys_replies_leave_the_others_their_share():
+    async def main():
+        shared = admission("ab", queue_seconds=0.01)
+        claims = [shared.enter(1) for _ in range(20)]
+        for claim in claims:
+            await claim.grow(Memory(2**11), is_body=True)
+        replies = (claim.grow(Memory(2**16)) for claim in claims)
+        await asyncio.gather(*replies, return_exceptions=True)
+        return shared.claimed.host
+
+    assert 2**19 < asyncio.run(main()) <= 2**20 * 7 // 8
+
+
+@pytest.mark.parametrize("kind", Memory._fields)
+def test_a_request_that_must_wait_does_not_keep_free_memory_from_an_idle_key(kind):
+    async def main():
+        shared = admission("abc", queue_seconds=999)
+        await shared.enter(1).grow(Memory(**{kind: 2**19}))
+        large = asyncio.create_task(shared.enter(2).grow(Memory(**{kind: 3 * 2**18})))
+        await asyncio.sleep(0)
+        await shared.enter(3).grow(Memory(**{kind: 2**16}))
+        # Now that the third key holds some, it waits behind the second.
+        more = asyncio.create_task(shared.enter(3).grow(Memory(**{kind: 2**16})))
+        await asyncio.sleep(0)
+        assert (large.done(), more.done(), shared.waiting) == (False, False, 2)
 
     asyncio.run(main())
 

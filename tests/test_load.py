@@ -247,7 +247,7 @@ def test_no_error_leaves_a_buffer_to_the_garbage_collector(tight):
 
 
 def test_memory_and_descriptors_level_off_and_idle_memory_goes_back(device):
-    flags = [f"--max-host-bytes={8 * MIB}", f"--max-device-bytes={8 * MIB}", "--trim-seconds=1"]
+    flags = [f"--max-host-bytes={8 * MIB}", f"--max-device-bytes={32 * MIB}", "--trim-seconds=1"]
     with running_server("--device", device, "--warm=float32,float64", *flags) as server:
         server.await_metrics({"ready": 1})
         marks = []
@@ -267,5 +267,5 @@ def test_memory_and_descriptors_level_off_and_idle_memory_goes_back(device):
     # The requests between the two marks carried about 1 GiB.
     assert late["process_resident_memory_bytes"] < early["process_resident_memory_bytes"] + 32 * MIB
     assert max(mark["host_bytes held"] for mark in marks) <= 8 * MIB
-    assert max(mark["device_bytes held"] for mark in marks) <= 40 * MIB
+    assert max(mark["device_bytes held"] for mark in marks) <= 64 * MIB
     assert late["kernels"] == early["kernels"]

@@ -148,13 +148,22 @@ class Admission:
             self._answer(max(reversed(holders), key=self._held_by_key), False)
 
     def _next_to_grant(self) -> _Wish | None:
-        blocked = set()
+        # For each key and kind of memory, the first wish that has to wait.
+        waiting: dict[tuple[int, int], _Wish] = {}
         for wish in sorted(self._queue, key=lambda n: (not n.adds_to_a_body, self._held_by_key(n))):
-            may_pass = wish.kind not in blocked or wish.adds_to_a_body or self._is_small(wish.total)
-            if may_pass and self._fits(wish):
+            may_pass = wish.adds_to_a_body or self._is_small(wish.total)
+            is_behind = any(self._is_behind(wish, earlier) for earlier in waiting.values())
+            if (may_pass or not is_behind) and self._fits(wish):
                 return wish
-            blocked.add(wish.kind)
+            waiting.setdefault((wish.claim.key, wish.kind), wish)
         return None
+
+    def _is_behind(self, wish: _Wish, earlier: _Wish) -> bool:
+        """A key may use what is free, unless it already holds as much as a key that waits."""
+        if wish.kind != earlier.kind:
+            return False
+        held = self._held_by_key(wish)
+        return wish.claim.key == earlier.claim.key or held >= max(1, self._held_by_key(earlier))
 
     def _held_by_key(self, wish: _Wish) -> int:
         return self._claimed_by_key[wish.claim.key][wish.kind]
@@ -174,7 +183,7 @@ class Admission:
         if is_body and self.claimed.host > claim.held.host:
             # Bodies that left no room for a reply would be uploaded only to be refused.
             free -= total.host // 2
-        if self._is_shared and self._held_by_key(wish) and not claim.held[kind]:
+        if self._is_shared and self._held_by_key(wish) > claim.held[kind]:
             free -= budget // OTHERS_SHARE
         return free >= 0
 

@@ -19,6 +19,8 @@ BRIEF_SECONDS = 0.003
 MOST_REMEMBERED = 4096
 # A job is small if its lower estimate is under this. It then takes a few milliseconds at most.
 SMALL_SECONDS = 0.0002
+# Even where one job fills the device, so that a runaway does not stop its key's other jobs.
+LARGE_WORKERS = 4
 
 Queue: TypeAlias = Literal["small", "large", "compiling"]
 
@@ -41,7 +43,7 @@ class Executor:
 
     def __init__(self, settings: Settings, workers: int) -> None:
         self._deadline_seconds = settings.deadline_seconds
-        self._counts: dict[Queue, int] = {"small": workers, "large": workers, "compiling": 1}
+        self._counts: dict[Queue, int] = {"small": workers, "large": LARGE_WORKERS, "compiling": 1}
         self._workers: dict[tuple[int, Queue], asyncio.Semaphore] = {}
         self._threads = ThreadPoolExecutor(settings.max_in_flight, "gradserve-job")
         self._turns = Turns()
@@ -60,6 +62,8 @@ class Executor:
         """Awaits `prepare` once a worker is free. If this is cancelled, the job stops."""
         supervisor = self._supervisor(work)
         queue: Queue = "small" if supervisor.is_small else "large"
+        # A large job compiles where it is, since starting it anew could waste minutes.
+        supervisor.may_compile = not supervisor.is_small
         if (result := await self._run_in(queue, work, supervisor, prepare)) is None:
             supervisor.may_compile = True
             result = await self._run_in("compiling", work, supervisor, prepare)

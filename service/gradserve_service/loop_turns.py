@@ -1,7 +1,8 @@
 """Shares the event loop's time among keys.
 
-Each pass of the loop serves every socket that is ready. If one key moved hundreds of bodies at
-once, a pass would take a tenth of a second, and another key's small call needs several passes.
+Each pass of the loop serves every socket that is ready, but accepts only one new connection. If one
+key had hundreds of requests served in a pass, it would take a tenth of a second. Another key's
+small call needs several passes, and hundreds if it must connect behind that key's connections.
 """
 
 import asyncio

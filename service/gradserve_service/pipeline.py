@@ -54,7 +54,8 @@ class Pipeline:
             ):
                 parts = await self._reply(check, encoding, exchange, transfer, claim, lease)
                 claim.shrink(Memory(min(claim.held.host, size := sum(map(len, parts)))))
-                await self._take_turn(exchange.key, size)
+                if size > UNCLAIMED_BYTES:
+                    await self._loop_turns.take(exchange.key, size)
                 # A copy that ended well may still have come from a device that was failing.
                 service.lifecycle.check_device()
                 await transfer.write(encoding.media_type, parts)
@@ -77,7 +78,8 @@ class Pipeline:
     ) -> list[Any]:
         service, length = self._service, int(exchange.headers.get("content-length", 0))
         # A body past the limit is refused unread, so it must not cost its key a long wait.
-        await self._take_turn(exchange.key, length * (length <= self._settings.max_request_bytes))
+        size = length if length <= self._settings.max_request_bytes else 0
+        await self._loop_turns.take(exchange.key, size)
         body = await transfer.read(length, partial(self._buffer, encoding, exchange, claim, length))
         exchange.end("receive")
         async with service.receipts.of(exchange, body) as receipt:
@@ -101,10 +103,6 @@ class Pipeline:
             receipt.refs = [each["ref"] for each in described.values()]
             receipt.reply = order.arrange(described)
             return encoding.encode(receipt.reply)
-
-    async def _take_turn(self, key: int, size: int) -> None:
-        if self._service.admission.in_flight > 1:
-            await self._loop_turns.take(key, size)
 
     def _memory_for(self, order: Order, encoding: Encoding, claim: Claim, body: int) -> Memory:
         """What the order must claim. It is refused here if no wait could help it."""

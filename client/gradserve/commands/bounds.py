@@ -38,12 +38,16 @@ def _sizes(
 ) -> tuple[Gradients, int]:
     """What each element would be if none of its terms cancelled, and the length of a lane."""
     out_grad, axis = arguments["out_grad"], arguments.get("axis", arguments.get("dim"))
+    if op == "topk":
+        return {"x_grad": np.zeros(())}, 1
     if op in ("cumprod", "set_value"):
         magnitudes = {name: abs(arguments[name]) for name in ("x", "out_grad") if name in arguments}
         sizes = gradients_of({**arguments, **magnitudes})
         if op == "cumprod":
             return sizes, np.atleast_1d(out_grad).shape[axis]
         window = out_grad[arguments["index"]]
+        # x's gradient is a copy, which has no terms to round.
+        sizes = {**sizes, "x_grad": np.zeros(())}
         return sizes, window.size // max(1, exact.get("value_grad", window).size)
     size = abs(exact["x_grad"])
     if size.size and op in ("logsumexp", "frobenius_norm", "p_norm"):
@@ -51,7 +55,7 @@ def _sizes(
         is_all = axis in (None, []) or arguments.get("reduce_all") or arguments.get("asvector")
         axes = None if is_all or not size.ndim else tuple(np.atleast_1d(axis))
         size = size * np.where(size == 0, 0, _condition(op, arguments, axes))
-    return {"x_grad": size}, 1 if op == "topk" else size.size // max(1, out_grad.size)
+    return {"x_grad": size}, size.size // max(1, out_grad.size)
 
 
 def _condition(op: str, arguments: Mapping[str, Any], axes: tuple[int, ...] | None) -> Any:

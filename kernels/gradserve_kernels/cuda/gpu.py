@@ -35,7 +35,7 @@ LEAST_SCRATCH = 8192
 # The GPU starts the blocks of such a stream ahead of those that other streams have waiting.
 HIGH_PRIORITY = -1
 # In the units of `Job.work`. The quickest program reaches about half of it on an H100.
-WORK_PER_MULTIPROCESSOR_SECOND = 6e10
+WORK_PER_MULTIPROCESSOR_SECOND = 1e11
 BUS_BYTES_PER_SECOND = 64e9
 PHASES = ("upload", "compute", "download")
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)

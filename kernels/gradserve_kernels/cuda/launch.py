@@ -14,8 +14,8 @@ from gradserve_kernels.lanes import ceil_div
 WARP = 32
 VECTOR_BYTES = 16
 LEVEL_THREADS = 512
-# The most work that a job queues between two checkpoints, in the units of `Job.work`. It takes a
-# few milliseconds on an H100, and a few tenths of a second in float64 on the slowest cards.
+# The most work that a job queues between two checkpoints, in the units of `Job.work`. It takes
+# 0.5 to 3 ms on an H100. A card with 1/100 of its float64 speed still stops within a second.
 SLICE_WORK = 1 << 32
 # By size: the element type for kernels that only move bits.
 BITS = {2: "short", 4: "int32", 8: "int64", 16: "complex128"}

@@ -10,7 +10,7 @@ from gradserve_kernels.cuda.runtime import copy, pace
 from gradserve_kernels.forward.sort.merging import sort_in_pieces
 from gradserve_kernels.job import Array
 
-# One call sorts this many elements at most, which takes a few milliseconds on an H100.
+# One call sorts this many elements at most, which takes about a millisecond on an H100.
 PIECE = 1 << 23
 
 
