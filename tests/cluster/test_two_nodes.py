@@ -129,7 +129,9 @@ def test_a_hang_up_stops_the_job_on_its_replica(server, http):
         eventually(lambda: not in_flight())
 
 
-def test_an_offer_to_upgrade_is_ignored(server):
+def test_an_offer_to_upgrade_is_ignored(server, request):
+    if "proxy" in request.node.callspec.id:
+        pytest.skip("Ray's Python proxy refuses the request before a replica sees it")
     headers = f"Authorization: Bearer {KEY}\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
     with server.begin("cumprod", tagged_body(2), headers=headers) as connection:
         assert (gradients(answer_on(connection))["x_grad"] == tagged(2)[2]).all()
