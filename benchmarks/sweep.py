@@ -14,9 +14,9 @@ import gradserve_kernels as kernels
 from benchmarks.report import options_parser, table, write_page
 from benchmarks.timing import as_ours, copy_rate, machine
 from gradserve_core.dtypes import NAMES
-from gradserve_kernels.cuda.runtime import compiled
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.ops import OPS
+from gradserve_kernels.runtime.cuda.runtime import compiled
 from gradserve_kernels.warming import all_kernels
 
 TENSOR_BYTES = 2**28

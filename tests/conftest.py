@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import regimes
 from gradserve import Client
-from gradserve_kernels.devices import DeviceUnavailableError, open_device
+from gradserve_kernels.devices import open_device
+from gradserve_kernels.runtime.device import DeviceUnavailableError
 from servers import running_server
 
 settings.register_profile(
@@ -74,4 +75,6 @@ def place(device, request):
 def small_gpu(device, monkeypatch):
     """Plans as for a GPU that small tensors fill, so that they take large ones' paths."""
     if device == "cuda":
-        monkeypatch.setattr("gradserve_kernels.cuda.runtime._limits", lambda index: regimes.SMALL)
+        monkeypatch.setattr(
+            "gradserve_kernels.runtime.cuda.runtime._limits", lambda index: regimes.SMALL
+        )

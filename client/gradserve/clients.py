@@ -10,14 +10,14 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from gradserve.async_pool import AsyncPool
-from gradserve.attempts import Attempts
-from gradserve.calls import Call
-from gradserve.destination import DEFAULT_URL, Destination, Trust
 from gradserve.handles import Handle
+from gradserve.http.async_pool import AsyncPool
+from gradserve.http.attempts import Attempts
+from gradserve.http.calls import Call
+from gradserve.http.destination import DEFAULT_URL, Destination, Trust
+from gradserve.http.retries import Retries
+from gradserve.http.transport import SocketTransport
 from gradserve.remote import Info, Kept, Remote
-from gradserve.retries import Retries
-from gradserve.transport import SocketTransport
 from gradserve_core.gradients import Gradient, Pair
 
 # With `keep`, a gradient is a handle instead.

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradserve.calls import Call, unique_id
+from gradserve.http.calls import Call, unique_id
 from gradserve.registry import Findable
 from gradserve.tracing.values import Symbolic
 from gradserve_core.dtypes import NAMES, SPELLINGS

@@ -7,13 +7,13 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from gradserve.calls import Call, unique_id
 from gradserve.handles import Handle
+from gradserve.http.calls import Call, unique_id
+from gradserve.http.wire import Body
 from gradserve.registry import Findable
 from gradserve.tracing.capture import Graph, capture, keeping_symbolic
-from gradserve.wire import Body
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_core.gradients import Gradient, Gradients, Pair, Task
+from gradserve_core.gradients import Gradient, Gradients, OpArguments, Pair
 from gradserve_core.operands import as_arrays, check_writable
 
 Info = TypeVar("Info")
@@ -120,7 +120,7 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         tensors = [*request["inputs"].values(), request.get("out_grad")]
         return self._post("grad", request, tensors, request.get("keep", False), pick)
 
-    def _compute(self, task: Task) -> Any:
+    def _compute(self, task: OpArguments) -> Any:
         for array in task.into.values():
             check_writable(array, np.ndarray)
         if len(task.into) == 2 and np.may_share_memory(*task.into.values()):

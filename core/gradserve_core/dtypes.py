@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -28,6 +28,30 @@ NAMES = {dtype: dtype.name for dtype in DTYPES}
 SPELLINGS = {name: dtype for dtype, name in NAMES.items()} | {
     dtype.str: dtype for dtype in DTYPES if dtype != BFLOAT16
 }
+
+
+class Tensor(Protocol):
+    """Marks an op's tensor arguments. Checks see only this much of them."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+class TensorType(NamedTuple):
+    """A tensor's shape and dtype, without its elements."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 def promote(*operands: DType | complex) -> DType:

@@ -20,7 +20,7 @@ Gradient = TypeVar("Gradient")
 Pair = TypeVar("Pair")
 
 
-class Task(NamedTuple):
+class OpArguments(NamedTuple):
     """One call. `into` has destinations by name; the result is `pick` of the gradients."""
 
     op: str
@@ -40,7 +40,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
     """
 
     @abstractmethod
-    def _compute(self, task: Task) -> Any: ...
+    def _compute(self, task: OpArguments) -> Any: ...
 
     @abstractmethod
     def _run_graph(self, request: Mapping[str, Any]) -> Any:
@@ -50,7 +50,7 @@ class Gradients(ABC, Generic[Gradient, Pair]):
         self, op: str, into: Any, keep: bool, options: Mapping[str, object], **tensors: object
     ) -> Gradient:
         given = {} if into is None else {"x_grad": into}
-        task = Task(op, tensors, options, given, itemgetter("x_grad"), keep)
+        task = OpArguments(op, tensors, options, given, itemgetter("x_grad"), keep)
         return cast(Gradient, self._compute(task))
 
     def cumprod_grad(
@@ -252,7 +252,9 @@ class Gradients(ABC, Generic[Gradient, Pair]):
                 "into must be a pair: an array or None for each gradient", "into"
             )
         given = {name: a for name, a in zip(_PAIR, into or (), strict=False) if a is not None}
-        return cast(Pair, self._compute(Task("set_value", tensors, options, given, _pair, keep)))
+        return cast(
+            Pair, self._compute(OpArguments("set_value", tensors, options, given, _pair, keep))
+        )
 
 
 def _axes(axis: AxisOption, reduce_all: bool, keepdim: bool) -> dict[str, object]:

@@ -1,72 +1,24 @@
 """Where jobs run: the CPU or one GPU."""
 
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from time import perf_counter
-from typing import Protocol
 
 import numpy as np
 
 from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import InvalidArgumentError, quote
-from gradserve_kernels.cuda.cache import import_cupy_with_any_cache
-from gradserve_kernels.job import Array, Job, implementation, total_bytes
-from gradserve_kernels.machine import usable_cores
+from gradserve_kernels.runtime.cuda.cache import import_cupy_with_any_cache
+from gradserve_kernels.runtime.device import Device, DeviceUnavailableError, is_cupy
+from gradserve_kernels.runtime.job import Array, Job, implementation, total_bytes
+from gradserve_kernels.runtime.machine import usable_cores
 
 # In the units of `Job.work`. NumPy reaches from a tenth to two thirds of it on a server's core.
 WORK_PER_CORE_SECOND = 1e10
 # Beside its chunks, each thread of a job has NumPy's buffers for casts, and Python's objects.
 THREAD_BYTES = 512 * 1024
 BITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
-
-
-class DeviceUnavailableError(Exception):
-    """The device that was asked for cannot be used."""
-
-
-class Device(Protocol):
-    name: str
-    backend: str
-    description: str
-    # How many threads calling `run_from_host` keep it busy.
-    workers: int
-
-    def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
-        """The job's outputs, on this device. Inputs that are elsewhere are copied to it."""
-
-    def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        """Fills `outputs`, and returns seconds by phase. Tensors are on the host or resident."""
-
-    def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
-        """The bytes to claim for a job. `uploads` are the inputs that are not resident."""
-
-    def least_seconds(self, work: int, transferred: int) -> float:
-        """The time of that work, and of moving those bytes, on the fastest device of this size."""
-
-    def resident(self, shape: Shape, dtype: DType) -> Array:
-        """An array on this device that is meant to last."""
-
-    def copy(self, source: Array, target: Array) -> float:
-        """Between the host and resident arrays. Returns the seconds that it took."""
-
-    def host_memory(self, size: int) -> Array:
-        """Bytes of the kind that this device reads and writes fastest."""
-
-    def free_memory(self) -> int | None:
-        """None if it has no memory but the host's."""
-
-    def limit_memory(self, size: int) -> None: ...
-
-    def held_memory(self) -> int:
-        """The bytes of its own memory that jobs have, or that are cached for the next ones."""
-
-    def trim_memory(self) -> None:
-        """Gives up what is cached."""
-
-    def check(self) -> None:
-        """Raises DeviceLostError if it can no longer be trusted."""
 
 
 class Cpu:
@@ -115,7 +67,7 @@ class Cpu:
 
     def copy(self, source: Array, target: Array) -> float:
         # Imported late, because it loads Numba.
-        from gradserve_kernels.cpu.chunks import fill
+        from gradserve_kernels.runtime.cpu.chunks import fill
 
         start, bits = perf_counter(), BITS[target.itemsize]
         # As plain numbers, which NumPy copies without the GIL, whatever the dtype.
@@ -161,17 +113,12 @@ def open_device(name: str) -> Device:
         raise DeviceUnavailableError(f"{quote(name)} is not auto, cpu, cuda or cuda:N")
     try:
         import_cupy_with_any_cache()
-        from gradserve_kernels.cuda.gpu import open_gpu
+        from gradserve_kernels.runtime.cuda.gpu import open_gpu
     except ImportError as error:
         why = "is not installed" if error.name == "cupy" else f"does not load ({error})"
         hint = "the cuda12 or cuda13 extra provides it"
         raise DeviceUnavailableError(f"CuPy {why}; {hint}") from error
     return open_gpu(int(match[1] or 0))
-
-
-def is_cupy(value: object) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
 
 
 def device_of(arrays: Mapping[str, Array]) -> Device:
@@ -185,6 +132,6 @@ def device_of(arrays: Mapping[str, Array]) -> Device:
 
 @cache
 def _gpu(index: int) -> Device:
-    from gradserve_kernels.cuda.gpu import Gpu
+    from gradserve_kernels.runtime.cuda.gpu import Gpu
 
     return Gpu(index)

@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.devices import is_cupy
-from gradserve_kernels.job import Array
+from gradserve_kernels.runtime.device import is_cupy
+from gradserve_kernels.runtime.job import Array
 
 DLPACK_CUDA = 2
 # By the package of a tensor's type: the module whose `from_dlpack` makes one.
 _HOMES = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy", "paddle": "paddle"}
 
 
-class Visit:
+class CallerStream:
     """A block that works where the library of the first foreign tensor would, if there is one."""
 
     def __init__(self, values: Iterable[object]) -> None:
@@ -79,7 +79,7 @@ def as_buffer_callback(compute: Callable[..., list[Array]]) -> Callable[..., Non
     def callback(context: Any, results: list[Any], *buffers: Any) -> None:
         import cupy
 
-        from gradserve_kernels.cuda.runtime import copy
+        from gradserve_kernels.runtime.cuda.runtime import copy
 
         with cupy.cuda.Device(buffers[0].__dlpack_device__()[1]), _stream_at(context.stream):
             found = compute(*map(cupy.from_dlpack, buffers))

@@ -7,25 +7,26 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gradserve_core.dtypes import DType, Shape
+from gradserve_core.dtypes import DType, Shape, TensorType
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_core.gradients import Gradients, Task
+from gradserve_core.gradients import Gradients, OpArguments
 from gradserve_core.operands import as_arrays, check_destination, check_writable
 from gradserve_core.options import pack_options
 from gradserve_kernels import foreign
-from gradserve_kernels.devices import device_of, is_cupy
+from gradserve_kernels.devices import device_of
 from gradserve_kernels.graph import arranged, graph
-from gradserve_kernels.job import Array, Job, Outline
 from gradserve_kernels.ops import OPS
+from gradserve_kernels.runtime.device import is_cupy
+from gradserve_kernels.runtime.job import Array, Job
 
 _CHECKS = {op.name: op.check for op in OPS}
 
 
 class InProcess(Gradients[Array, tuple[Array, Array]]):
-    def _compute(self, task: Task) -> Any:
+    def _compute(self, task: OpArguments) -> Any:
         if task.keep:
             raise InvalidArgumentError("keep needs a server to keep the gradient on", "keep")
-        with foreign.Visit([*task.tensors.values(), *task.into.values()]) as visit:
+        with foreign.CallerStream([*task.tensors.values(), *task.into.values()]) as visit:
             tensors = as_arrays(task.tensors, visit.as_array)
             outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
             job = _checked(task.op, pack_options(task.options), *outlines)
@@ -38,7 +39,7 @@ class InProcess(Gradients[Array, tuple[Array, Array]]):
     def _run_graph(self, request: Mapping[str, Any]) -> dict[str, Any]:
         given = {f"inputs.{name}": tensor for name, tensor in request["inputs"].items()}
         given |= {name: request[name] for name in request.keys() & {"out_grad"}}
-        with foreign.Visit(given.values()) as visit:
+        with foreign.CallerStream(given.values()) as visit:
             tensors = as_arrays(given, visit.as_array)
             inputs = {name: tensors[f"inputs.{name}"] for name in request["inputs"]}
             job = graph(**{**request, "inputs": inputs, "out_grad": tensors.get("out_grad")})
@@ -64,6 +65,6 @@ def _check_destinations(job: Job, into: Mapping[str, Any]) -> None:
 @lru_cache(maxsize=1024)
 def _checked(op: str, options: bytes, *outlines: tuple[str, Shape, DType]) -> Job:
     """Cached, since checking can take longer than a kernel. As bytes, 1 differs from True."""
-    tensors = {name: Outline(shape, dtype) for name, shape, dtype in outlines}
+    tensors = {name: TensorType(shape, dtype) for name, shape, dtype in outlines}
     job: Job = _CHECKS[op](**tensors, **msgspec.msgpack.decode(options))
     return job

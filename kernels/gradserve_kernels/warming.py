@@ -7,17 +7,21 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from gradserve_core.dtypes import DTYPES, DType
+from gradserve_kernels import elementwise as pointwise
 from gradserve_kernels import graph as graphs
-from gradserve_kernels.cuda.launch import Kernel
-from gradserve_kernels.devices import Device
-from gradserve_kernels.forward import fold, gather, matmul, pointwise, scan, sort
 from gradserve_kernels.graph import graph
-from gradserve_kernels.job import implementation
+from gradserve_kernels.index import gather, sort
+from gradserve_kernels.linalg import matmul
 from gradserve_kernels.ops import FAMILIES
-from gradserve_kernels.ops.cumprod import cumprod
+from gradserve_kernels.reduce import forward as fold
+from gradserve_kernels.runtime.cuda.launch import Kernel
+from gradserve_kernels.runtime.device import Device
+from gradserve_kernels.runtime.job import implementation
+from gradserve_kernels.scan import forward as scan
+from gradserve_kernels.scan.backward import cumprod
 
 if TYPE_CHECKING:
-    from gradserve_kernels.cuda.gpu import Gpu
+    from gradserve_kernels.runtime.cuda.gpu import Gpu
 
 # Between them these reach each of the CPU's kernels.
 SHAPES = ((2, 8), (1 << 17, 1))

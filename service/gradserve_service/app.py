@@ -16,11 +16,11 @@ from starlette.exceptions import HTTPException
 from gradserve_core.dtypes import MAX_RANK, NAMES
 from gradserve_core.errors import UnauthorizedError
 from gradserve_kernels.ops import OPS
-from gradserve_service import spec
-from gradserve_service.access import DOCS_ASSETS, Keys
 from gradserve_service.gate import Gate
+from gradserve_service.http.access import DOCS_ASSETS, Keys
+from gradserve_service.http.problems import refuse_unrouted
 from gradserve_service.metrics import Metrics
-from gradserve_service.problems import refuse_unrouted
+from gradserve_service.openapi import spec
 from gradserve_service.routes import add_tensor_routes
 from gradserve_service.service import Service
 

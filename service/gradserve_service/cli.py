@@ -1,6 +1,5 @@
 """The `gradserve` command. It must load on a bare install, so server packages are imported late."""
 
-import os
 import platform
 from importlib.util import find_spec
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import click
 
 from gradserve.commands.calls import COMMANDS
-from gradserve_service.flags import filled, flags_for
-from gradserve_service.settings import Listening, Scaling, Settings
+from gradserve_service.config.flags import filled, flags_for
+from gradserve_service.config.reading import CLUSTER_FLAGS, cluster_settings, read_settings
+from gradserve_service.config.settings import Listening, Settings
 
-KEYS_VARIABLE = "GRADSERVE_API_KEYS"
 SERVER_PACKAGES: tuple[str, ...] = ("fastapi", "fastapi_offline", "httptools", "msgpack", "numba")
 SERVER_PACKAGES += ("prometheus_client", "threadpoolctl", "xxhash")
 
@@ -41,7 +40,7 @@ def serve(**given: Any) -> None:
     """Start the service. GRADSERVE_API_KEYS has the keys, with commas between them."""
     from gradserve_service.server import run
 
-    run(_settings(given), filled(Listening, given))
+    run(read_settings(given), filled(Listening, given))
 
 
 @main.command(cls=_NeedsExtras)
@@ -51,28 +50,9 @@ def serve(**given: Any) -> None:
     envvar="GRADSERVE_ADDRESS",
     show_envvar=True,
 )
-@flags_for(Scaling, Listening, Settings, without=("uds", "tls_client_ca"))
+@CLUSTER_FLAGS
 def cluster(address: str | None, **given: Any) -> None:
     """Start the service on Ray Serve, with a replica for each GPU. Limits are each replica's."""
     from gradserve_service.cluster.launch import run
 
     run(*cluster_settings(given), address)
-
-
-def cluster_settings(given: dict[str, Any]) -> tuple[Settings, Listening, Scaling]:
-    return _settings(given), filled(Listening, given), filled(Scaling, given)
-
-
-def _settings(given: dict[str, Any]) -> Settings:
-    return filled(Settings, given | {"api_keys": _api_keys()})
-
-
-def _api_keys() -> tuple[str, ...]:
-    """There is no flag for them, since other users can read a command line."""
-    text = os.environ.get(KEYS_VARIABLE, "")
-    keys = tuple(filter(None, map(str.strip, text.split(","))))
-    if text and not keys:
-        raise click.ClickException(f"{KEYS_VARIABLE} is set, but holds no key")
-    if not all(key.isascii() and key.isprintable() for key in keys):
-        raise click.ClickException(f"{KEYS_VARIABLE} must be printable ASCII keys, between commas")
-    return keys

@@ -9,13 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gradserve_core.errors import GradserveError
-from gradserve_service.access import Keys, is_open
-from gradserve_service.buffers import drop_tracebacks
-from gradserve_service.descriptors import DescriptorReserve, out_of_descriptors
-from gradserve_service.exchange import Exchange
+from gradserve_service.execution.buffers import drop_tracebacks
+from gradserve_service.http.access import Keys, is_open
+from gradserve_service.http.descriptors import DescriptorReserve, out_of_descriptors
+from gradserve_service.http.exchange import Exchange
+from gradserve_service.http.problems import problem_response
 from gradserve_service.logs import log
 from gradserve_service.metrics import Metrics
-from gradserve_service.problems import problem_response
 
 Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 

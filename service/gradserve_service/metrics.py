@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from gradserve_kernels.compiling import kernels_ready
-from gradserve_service.exchange import Exchange
+from gradserve_kernels.runtime.compiling import kernels_ready
+from gradserve_service.http.exchange import Exchange
 from gradserve_service.logs import dropped_log_lines
 from gradserve_service.service import Service
 

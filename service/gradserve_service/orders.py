@@ -5,15 +5,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Raw
 
+from gradserve_core.checks import check_flag
+from gradserve_core.dtypes import TensorType
 from gradserve_core.errors import TooLargeError
-from gradserve_kernels.checks import check_flag
 from gradserve_kernels.graph import arranged, graph
-from gradserve_kernels.job import Array, Culprit, Job, Op, Outline, total_bytes
-from gradserve_service.decoding import RequestDecoder, located
-from gradserve_service.encodings import Encoding
-from gradserve_service.fields import FieldReader
+from gradserve_kernels.runtime.job import Array, Culprit, Job, Op, total_bytes
+from gradserve_service.codec.decoding import RequestDecoder, located
+from gradserve_service.codec.encodings import Encoding
+from gradserve_service.codec.fields import FieldReader
 from gradserve_service.service import Service
-from gradserve_service.store import Lease
+from gradserve_service.store.tensors import Lease
 
 # A step has three operands at most.
 INPUTS_PER_STEP = 3
@@ -25,7 +26,7 @@ class Order(NamedTuple):
     """`run` fills the outputs: resident ones with `keep`, else on the host. It returns phases."""
 
     run: Callable[[Mapping[str, Array]], dict[str, float]]
-    outputs: Mapping[str, Outline]
+    outputs: Mapping[str, TensorType]
     keep: bool
     device_bytes: int
     # What it takes to read the tensors that came as numbers, and so are no views of the body.
@@ -108,7 +109,7 @@ class Orders:
             seconds = self._device.copy(read["tensor"], outputs["tensor"])
             return {"upload" if keep else "download": seconds}
 
-        outputs = {"tensor": Outline(source.shape, source.dtype)}
+        outputs = {"tensor": TensorType(source.shape, source.dtype)}
         size, seconds = source.nbytes * keep, self._least_seconds(0, source.nbytes, reader)
         return Order(run, outputs, keep, size, reader.decoded_bytes, seconds, lambda a: a["tensor"])
 

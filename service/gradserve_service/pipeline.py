@@ -14,16 +14,21 @@ from gradserve_core.errors import (
     TooLargeError,
 )
 from gradserve_service import deadlines
-from gradserve_service.admission import Claim, Memory
-from gradserve_service.encodings import LIGHT_BYTES, Encoding, encoding_asked_for, encoding_for
-from gradserve_service.exchange import Exchange
-from gradserve_service.executor import Work
+from gradserve_service.codec.encodings import (
+    LIGHT_BYTES,
+    Encoding,
+    encoding_asked_for,
+    encoding_for,
+)
+from gradserve_service.execution.admission import Claim, Memory
+from gradserve_service.execution.executor import Work
+from gradserve_service.http.exchange import Exchange
+from gradserve_service.http.loop_turns import LoopTurns
+from gradserve_service.http.transfers import Transfer
 from gradserve_service.logs import log
-from gradserve_service.loop_turns import LoopTurns
 from gradserve_service.orders import Check, Order
 from gradserve_service.service import Service
-from gradserve_service.store import Lease
-from gradserve_service.transfers import Transfer
+from gradserve_service.store.tensors import Lease
 
 # The connection has buffered this much already, so it is read before it is claimed.
 UNCLAIMED_BYTES = 64 * 1024

@@ -9,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 
 from gradserve_core.errors import UnknownOpError, quote
 from gradserve_kernels.ops import OPS
-from gradserve_service import spec
 from gradserve_service.gate import Handler
+from gradserve_service.openapi import spec
 from gradserve_service.orders import Orders
 from gradserve_service.pipeline import Pipeline
 from gradserve_service.service import Service

@@ -15,11 +15,11 @@ import click
 import uvicorn
 
 from gradserve_service.app import create_app
-from gradserve_service.connections import accepted
-from gradserve_service.exposure import check_exposure, tls_context
+from gradserve_service.config.settings import Listening, Settings, StartError
+from gradserve_service.http.connections import accepted
+from gradserve_service.http.exposure import check_exposure, tls_context
 from gradserve_service.logs import flush_log, log, log_as_json
-from gradserve_service.service import SWITCH_SECONDS, Service, StartError
-from gradserve_service.settings import Listening, Settings
+from gradserve_service.service import SWITCH_SECONDS, Service
 
 DEVICE_LOST_STATUS = 70
 # For last words: a lost device's to callers and probes, or a drained server's goodbyes.

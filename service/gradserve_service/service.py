@@ -9,30 +9,27 @@ from threadpoolctl import ThreadpoolController
 
 from gradserve_core.dtypes import NAMES, SPELLINGS, DType
 from gradserve_core.errors import DeviceLostError, quote
-from gradserve_kernels.compiling import kernels_ready
-from gradserve_kernels.devices import Device, DeviceUnavailableError, open_device
-from gradserve_kernels.machine import usable_cores, usable_memory
-from gradserve_kernels.ops.cumprod import cumprod
+from gradserve_kernels.devices import open_device
+from gradserve_kernels.runtime.compiling import kernels_ready
+from gradserve_kernels.runtime.device import Device, DeviceUnavailableError
+from gradserve_kernels.runtime.machine import usable_cores, usable_memory
+from gradserve_kernels.scan.backward import cumprod
 from gradserve_kernels.warming import import_kernels, warm
-from gradserve_service.admission import Admission, Memory
-from gradserve_service.buffers import BufferPool
-from gradserve_service.descriptors import DescriptorReserve
-from gradserve_service.executor import Executor
+from gradserve_service.config.settings import Settings, StartError
+from gradserve_service.execution.admission import Admission, Memory
+from gradserve_service.execution.buffers import BufferPool
+from gradserve_service.execution.executor import Executor
+from gradserve_service.http.descriptors import DescriptorReserve
 from gradserve_service.lifecycle import Lifecycle
 from gradserve_service.logs import log
-from gradserve_service.receipts import Receipts
-from gradserve_service.settings import Settings
-from gradserve_service.store import Store
+from gradserve_service.store.receipts import Receipts
+from gradserve_service.store.tensors import Store
 
 UPKEEP_SECONDS = 1
 # For the GIL. Python's 5 ms, paid each time the loop wants it back, add up in a probe's answer.
 SWITCH_SECONDS = 0.0005
 # Caches are emptied once they are this many times what was lately needed at once.
 MOST_CACHED = 4
-
-
-class StartError(Exception):
-    """The service cannot start as it was asked to."""
 
 
 class Service:

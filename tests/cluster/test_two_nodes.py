@@ -9,11 +9,11 @@ from contextlib import suppress
 import httpx
 import numpy as np
 import pytest
+import test_tracing
 
 import gradserve
 import rigged
 import runaways
-import test_tracing
 from clusters import HEAD, running_cluster, two_nodes
 from gradserve import Client
 from problems import check_reduction, check_set_value, check_topk, reduction_inputs

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import adapted
 import numpy as np
 import pytest
+import test_tracing
 from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
 
 import gradserve_kernels
-import test_tracing
-from test_tracing_writes import aliased
+from traced_functions import aliased
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 import jax

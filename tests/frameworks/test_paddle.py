@@ -10,7 +10,7 @@ from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
 
 paddle = pytest.importorskip("paddle")
 from gradserve.paddle import Offload  # noqa: E402
-from test_tracing_writes import aliased  # noqa: E402
+from traced_functions import aliased  # noqa: E402
 
 leaf = partial(paddle.to_tensor, stop_gradient=False)
 

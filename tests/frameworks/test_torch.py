@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradserve
 import gradserve_kernels
 from gradserve.torch import Offload
-from test_tracing_writes import aliased
+from traced_functions import aliased
 
 
 @pytest.fixture
@@ -241,7 +241,7 @@ def test_the_kernels_take_cuda_tensors_in_place_and_in_stream_order(cupy, dtype,
     )
     # Loading a kernel waits for the GPU, so each is used once first.
     gradserve_kernels.cumprod_grad(x.add_(0), x, axis=1)
-    monkeypatch.setattr("gradserve_kernels.cuda.runtime.cupy.empty", None)
+    monkeypatch.setattr("gradserve_kernels.runtime.cuda.runtime.cupy.empty", None)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         torch.cuda._sleep(10**9)

@@ -1,4 +1,6 @@
-"""Records a release from its own code. In tests/: python -m release.record COMMIT
+"""Records a release from its own code.
+
+In tests/, run: PYTHONPATH=support python -m release.record COMMIT
 
 It needs the `frameworks` extra. A release is recorded once, and its folder is never edited.
 """

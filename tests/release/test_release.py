@@ -11,7 +11,7 @@ import pytest
 
 import gradserve
 from gradserve import Client
-from gradserve.calls import Call
+from gradserve.http.calls import Call
 from release import HERE, RELEASES, exchanges, recorded, stored, surface, unpack
 from servers import ROOT, running_server
 

@@ -15,7 +15,7 @@ import numpy as np
 from gradserve.clients import Client
 from gradserve.commands import bounds, comparison, files
 from gradserve.commands.arguments import OPS, TENSORS, Given, flag, flags_of, tensor_flag
-from gradserve.destination import DEFAULT_URL, URL_VARIABLE
+from gradserve.http.destination import DEFAULT_URL, URL_VARIABLE
 from gradserve_core.errors import GradserveError, InvalidArgumentError
 
 KEY_VARIABLE = "GRADSERVE_API_KEY"

@@ -11,11 +11,12 @@ from typing import Any
 import msgspec
 from cachetools import LRUCache, cached
 
+from gradserve_core.checks import check_flag
+from gradserve_core.dtypes import Tensor, TensorType
 from gradserve_core.options import pack_options
-from gradserve_kernels.checks import check_flag
 from gradserve_kernels.graph.schedule import Schedule, schedule
 from gradserve_kernels.graph.tape import Tape
-from gradserve_kernels.job import Culprit, Job, Outline, Tensor
+from gradserve_kernels.runtime.job import Culprit, Job
 
 # The plans that are kept may have this many kernel runs and kilobytes of requests between them.
 MOST_CACHED = 20_000
@@ -35,8 +36,8 @@ def graph(
     needed unless the output is 0-d or `wrt` is empty.
     """
     options = pack_options({"steps": steps, "output": output, "wrt": wrt})
-    outlines = tuple((name, Outline(each.shape, each.dtype)) for name, each in inputs.items())
-    seed = None if out_grad is None else Outline(out_grad.shape, out_grad.dtype)
+    outlines = tuple((name, TensorType(each.shape, each.dtype)) for name, each in inputs.items())
+    seed = None if out_grad is None else TensorType(out_grad.shape, out_grad.dtype)
     plan, used, heaviest, _ = _plan(options, outlines, seed, check_flag("return_out", return_out))
     tensors = {f"inputs.{name}": tensor for name, tensor in inputs.items()} | {"out_grad": out_grad}
     needed = {name: tensor for name, tensor in tensors.items() if name in used}
@@ -53,8 +54,8 @@ def arranged(outputs: Mapping[str, Any]) -> dict[str, Any]:
 @cached(LRUCache(MOST_CACHED, getsizeof=lambda entry: entry[-1]), lock=Lock())
 def _plan(
     options: bytes,
-    inputs: tuple[tuple[str, Outline], ...],
-    out_grad: Outline | None,
+    inputs: tuple[tuple[str, TensorType], ...],
+    out_grad: TensorType | None,
     return_out: bool,
 ) -> tuple[Schedule, set[str], Culprit | None, int]:
     """With the names of the buffers that it uses, its heaviest step and its weight in the cache."""

@@ -3,8 +3,8 @@
 import numpy as np
 
 from gradserve_kernels.graph.schedule import Schedule
-from gradserve_kernels.job import Array
-from gradserve_kernels.supervision import checkpoint
+from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.supervision import checkpoint
 
 
 def run(schedule: Schedule, **tensors: Array) -> None:

@@ -2,9 +2,9 @@
 
 import cupy
 
-from gradserve_kernels.cuda.runtime import aligned, copy, pace
 from gradserve_kernels.graph.schedule import Schedule
-from gradserve_kernels.job import Array
+from gradserve_kernels.runtime.cuda.runtime import aligned, copy, pace
+from gradserve_kernels.runtime.job import Array
 
 
 def run(schedule: Schedule, **tensors: Array) -> None:

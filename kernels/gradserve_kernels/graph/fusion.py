@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradserve_core.dtypes import DType, Shape
-from gradserve_kernels.forward import pointwise
-from gradserve_kernels.forward.pointwise import Instruction, Operand, Program, Window, machine_for
+from gradserve_kernels import elementwise as pointwise
+from gradserve_kernels.elementwise import Instruction, Operand, Program, StridedView, machine_for
 from gradserve_kernels.graph.nodes import Call, Constant, Node, Pointwise, View, base_of, window_of
 
 # A node with several users is computed anew in each if it is no more than this.
@@ -40,7 +40,7 @@ class Expression(NamedTuple):
         numbered = enumerate(self.leaves)
         return {str(n): base_of(leaf) for n, leaf in numbered if not isinstance(leaf, Constant)}
 
-    def program(self, target: Window, dtype: DType, is_summed: bool = False) -> Program:
+    def program(self, target: StridedView, dtype: DType, is_summed: bool = False) -> Program:
         numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
         code = tuple(
             Instruction(op, operand if isinstance(operand, int) else numbers[operand], swap, to)
@@ -118,4 +118,4 @@ def _operand(leaf: Node, shape: Shape) -> Operand:
         return Operand(leaf.dtype, None, leaf.value)
     own, strides, start = window_of(leaf)
     kept = [0 if size == 1 else stride for size, stride in zip(own, strides, strict=True)]
-    return Operand(leaf.dtype, Window(shape, (*[0] * (len(shape) - len(own)), *kept), start))
+    return Operand(leaf.dtype, StridedView(shape, (*[0] * (len(shape) - len(own)), *kept), start))

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from gradserve_core.dtypes import MASK, DType, Shape
-from gradserve_kernels.forward.pointwise import Window
-from gradserve_kernels.job import Job, Outline
-from gradserve_kernels.lanes import strides_of
+from gradserve_core.dtypes import MASK, DType, Shape, TensorType
+from gradserve_kernels.elementwise import StridedView
+from gradserve_kernels.runtime.job import Job
+from gradserve_kernels.runtime.lanes import strides_of
 
 _serials = itertools.count()
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
@@ -73,7 +73,7 @@ class Number(Constant):
 class View(Node):
     """Of its one operand, which is no view itself."""
 
-    window: Window
+    window: StridedView
 
 
 @dataclass(eq=False, repr=False)
@@ -90,7 +90,7 @@ class PartialSums(Node):
 class Assigned(Node):
     """A buffer that each operand is written to in turn, in its window."""
 
-    windows: Sequence[Window]
+    windows: Sequence[StridedView]
 
 
 @dataclass(eq=False, repr=False)
@@ -152,11 +152,11 @@ def broadcast(node: Node, shape: Shape) -> Node:
     return node if node.shape == shape else Pointwise(shape, node.dtype, [node], "copy")
 
 
-def whole(shape: Shape) -> Window:
-    return Window(shape, tuple(strides_of(shape)))
+def whole(shape: Shape) -> StridedView:
+    return StridedView(shape, tuple(strides_of(shape)))
 
 
-def window_of(node: Node) -> Window:
+def window_of(node: Node) -> StridedView:
     return node.window if isinstance(node, View) else whole(node.shape)
 
 
@@ -165,7 +165,7 @@ def base_of(node: Node) -> Node:
     return node.operands[0] if isinstance(node, View) else node
 
 
-def view(node: Node, window: Window) -> Node:
+def view(node: Node, window: StridedView) -> Node:
     """`window` is into the buffer that `window_of(node)` is into."""
     if isinstance(node, Constant):
         return broadcast(node, window.shape)
@@ -195,13 +195,15 @@ def reshape(node: Node, shape: Shape) -> Node:
 
 def transpose(node: Node, axes: Sequence[int]) -> Node:
     shape, strides, start = window_of(node)
-    return view(node, Window(tuple(shape[n] for n in axes), tuple(strides[n] for n in axes), start))
+    return view(
+        node, StridedView(tuple(shape[n] for n in axes), tuple(strides[n] for n in axes), start)
+    )
 
 
-def sliced(window: Window, ranges: Sequence[range]) -> Window:
+def sliced(window: StridedView, ranges: Sequence[range]) -> StridedView:
     pairs = list(zip(ranges, window.strides, strict=True))
     start = window.start + sum(taken.start * stride for taken, stride in pairs)
-    return Window(tuple(map(len, ranges)), tuple(taken.step * n for taken, n in pairs), start)
+    return StridedView(tuple(map(len, ranges)), tuple(taken.step * n for taken, n in pairs), start)
 
 
 def call(job: Job) -> Node:
@@ -214,7 +216,7 @@ def forward_call(
     family: Any,
     spec: object,
     inputs: Mapping[str, Node],
-    out: Outline,
+    out: TensorType,
     scratch: int | None = None,
     work: int | None = None,
 ) -> Node:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gradserve_core.dtypes import DType, Shape
-from gradserve_kernels.forward import pointwise
-from gradserve_kernels.forward.pointwise import Window, machine_for
+from gradserve_core.dtypes import DType, Shape, TensorType
+from gradserve_kernels import elementwise as pointwise
+from gradserve_kernels.elementwise import StridedView, machine_for
 from gradserve_kernels.graph.fusion import Expression, Fusion
 from gradserve_kernels.graph.nodes import (
     Assigned,
@@ -22,7 +22,7 @@ from gradserve_kernels.graph.nodes import (
     dense,
     whole,
 )
-from gradserve_kernels.job import GRANULE, Array, Job, Outline, implementation
+from gradserve_kernels.runtime.job import GRANULE, Array, Job, implementation
 
 
 class Run(NamedTuple):
@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
     family: str
     spec: object
-    tensors: tuple[tuple[str, str, Outline], ...]
+    tensors: tuple[tuple[str, str, TensorType], ...]
     frees: tuple[str, ...]
     work: int
 
@@ -38,7 +38,7 @@ class Run(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Schedule:
     runs: tuple[Run, ...]
-    outputs: Mapping[str, Outline]
+    outputs: Mapping[str, TensorType]
     # The most that is allocated at once, beside the inputs and the outputs.
     peak_bytes: int
     serial: int = field(default_factory=itertools.count().__next__)
@@ -100,7 +100,7 @@ def schedule(wanted: Mapping[str, Node]) -> Schedule:
     nodes = _needed(names, reads)
     names |= {node: node.name for node in nodes if isinstance(node, Input)}
     runs, peak = _with_lifetimes([(node, job) for node in nodes for job in jobs[node]], names)
-    return Schedule(runs, {name: Outline(n.shape, n.dtype) for name, n in wanted.items()}, peak)
+    return Schedule(runs, {name: TensorType(n.shape, n.dtype) for name, n in wanted.items()}, peak)
 
 
 def _needed(roots: Iterable[Node], needs: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -115,14 +115,14 @@ def _needed(roots: Iterable[Node], needs: Callable[[Node], Iterable[Node]]) -> l
 def _jobs(node: Node, fusion: Fusion) -> Iterator[Job]:
     """Those that fill the node's buffer."""
 
-    def job(expression: Expression, target: Window, is_summed: bool = False) -> Job:
+    def job(expression: Expression, target: StridedView, is_summed: bool = False) -> Job:
         program, out = (
             expression.program(target, node.dtype, is_summed),
-            Outline(node.shape, node.dtype),
+            TensorType(node.shape, node.dtype),
         )
         return Job(pointwise.__name__, program, expression.reads, {"out": out}, 0, program.work)
 
-    def of(operand: Node, target: Window) -> Expression:
+    def of(operand: Node, target: StridedView) -> Expression:
         return fusion.operand(operand, machine_for(operand.dtype), math.prod(target.shape))
 
     if isinstance(node, Pointwise):
@@ -142,7 +142,7 @@ def _with_lifetimes(
     jobs: list[tuple[Node, Job]], given: Mapping[Node, str]
 ) -> tuple[tuple[Run, ...], int]:
     used = [
-        [*((key, base_of(n), Outline(n.shape, n.dtype)) for key, n in job.inputs.items())]
+        [*((key, base_of(n), TensorType(n.shape, n.dtype)) for key, n in job.inputs.items())]
         + [(key, node, outline) for key, outline in job.outputs.items()]
         for node, job in jobs
     ]

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gradserve_core.dtypes import MASK, MAX_RANK, NAMES, promote
+from gradserve_core.checks import check_result_shape, wrong
+from gradserve_core.dtypes import MASK, MAX_RANK, NAMES, TensorType, promote
 from gradserve_core.errors import GradserveError, InvalidArgumentError, TooLargeError, quote
 from gradserve_core.operands import NON_FINITE
-from gradserve_kernels.checks import check_result_shape, wrong
-from gradserve_kernels.forward.matmul import FUSED_PER_UNIT
 from gradserve_kernels.graph.nodes import Input, Node, Number, broadcast, cast, full, reshape
 from gradserve_kernels.graph.steps import STEPS
 from gradserve_kernels.graph.steps.folds import total
 from gradserve_kernels.graph.steps.rules import Pullback
-from gradserve_kernels.job import Culprit, Outline
+from gradserve_kernels.linalg.matmul import FUSED_PER_UNIT
+from gradserve_kernels.runtime.job import Culprit
 
 LONGEST_NAME = 200
 MOST_JOINED = 1024
@@ -27,7 +27,7 @@ _PARAMETERS = {op: inspect.signature(step).parameters for op, step in STEPS.item
 
 
 class Tape:
-    def __init__(self, inputs: Mapping[str, Outline]) -> None:
+    def __init__(self, inputs: Mapping[str, TensorType]) -> None:
         self._inputs = inputs
         self._values: dict[str, Node] = {}
         # For each step, the names that it read, each with the way from its gradient to theirs.
@@ -57,7 +57,7 @@ class Tape:
             raise InvalidArgumentError(detail, "output")
         return node
 
-    def gradients(self, output: str, wrt: Any, out_grad: Outline | None) -> dict[str, Node]:
+    def gradients(self, output: str, wrt: Any, out_grad: TensorType | None) -> dict[str, Node]:
         wanted = self._check_wrt([wrt] if isinstance(wrt, str) else wrt)
         check_result_shape("out_grad", out_grad, self._values[output].shape)
         grads = {output: self._seed(output, out_grad)} if wanted else {}
@@ -160,7 +160,7 @@ class Tape:
                 raise InvalidArgumentError(detail, "wrt")
         return list(dict.fromkeys(wrt))
 
-    def _seed(self, output: str, out_grad: Outline | None) -> Node:
+    def _seed(self, output: str, out_grad: TensorType | None) -> Node:
         out = self._values[output]
         if not _is_continuous(out):
             detail = f"output {quote(output)} is {NAMES[out.dtype]} and has no gradient"

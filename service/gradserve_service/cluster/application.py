@@ -6,8 +6,7 @@ import ray
 from ray import serve
 
 from gradserve_service.cluster.replica import Replica
-from gradserve_service.service import StartError
-from gradserve_service.settings import Scaling, Settings
+from gradserve_service.config.settings import Scaling, Settings, StartError
 
 NAME = "gradserve"
 _BY_SESSION = {

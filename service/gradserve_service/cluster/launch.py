@@ -9,10 +9,9 @@ from typing import Any
 import click
 
 from gradserve_service.cluster.variables import BY_INGRESS, HAPROXY_PORTS, ON_LOOPBACK
-from gradserve_service.exposure import check_exposure, tls_context
+from gradserve_service.config.settings import Listening, Scaling, Settings, StartError
+from gradserve_service.http.exposure import check_exposure, tls_context
 from gradserve_service.logs import log, log_as_json
-from gradserve_service.service import StartError
-from gradserve_service.settings import Listening, Scaling, Settings
 
 
 def run(settings: Settings, listening: Listening, scaling: Scaling, address: str | None) -> None:

@@ -8,9 +8,9 @@ import ray
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradserve_service.app import create_app
+from gradserve_service.config.settings import Settings
 from gradserve_service.logs import log_as_json
 from gradserve_service.service import SWITCH_SECONDS, Service
-from gradserve_service.settings import Settings
 
 
 class Replica:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from gradserve_core.checks import wrong
 from gradserve_core.dtypes import MASK, SPELLINGS, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.checks import wrong
 from gradserve_kernels.graph import nodes
 from gradserve_kernels.graph.nodes import Constant, Node, apply, cast, conjugate, drop, keep
 from gradserve_kernels.graph.steps.rules import (

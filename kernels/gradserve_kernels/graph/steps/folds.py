@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradserve_core.dtypes import Shape, promote
-from gradserve_kernels.forward import fold
-from gradserve_kernels.forward.fold import Fold, Rule
-from gradserve_kernels.forward.pointwise import partial_sums
+from gradserve_core.dtypes import Shape, TensorType, promote
+from gradserve_kernels.elementwise import partial_sums
 from gradserve_kernels.graph.nodes import (
     Node,
     PartialSums,
@@ -19,7 +17,8 @@ from gradserve_kernels.graph.nodes import (
     reshape,
 )
 from gradserve_kernels.graph.steps.rules import widened
-from gradserve_kernels.job import Outline
+from gradserve_kernels.reduce import forward as fold
+from gradserve_kernels.reduce.forward import Fold, Rule
 
 
 def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -55,7 +54,7 @@ def _mirrored(x: Node) -> Node:
 
 
 def _folded(rule: Rule, x: Node, axes: Sequence[int], identity: float) -> Node:
-    out = Outline(kept_shape(x.shape, axes), x.dtype)
+    out = TensorType(kept_shape(x.shape, axes), x.dtype)
     if out.shape == x.shape:
         return x
     if not x.size:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradserve_kernels.checks import check_axis, check_flag, check_integer, wrong
-from gradserve_kernels.forward import gather, scan, sort
+from gradserve_core.checks import check_axis, check_flag, check_integer, wrong
+from gradserve_core.dtypes import TensorType
 from gradserve_kernels.graph.nodes import (
     Node,
     apply,
@@ -26,17 +26,18 @@ from gradserve_kernels.graph.steps.rules import (
     whole_as_int64,
     widened,
 )
-from gradserve_kernels.job import Outline
-from gradserve_kernels.lanes import Lanes
-from gradserve_kernels.ops import cumprod as cumprod_op
-from gradserve_kernels.ops import topk as topk_op
+from gradserve_kernels.index import gather, sort
+from gradserve_kernels.index import topk_backward as topk_op
+from gradserve_kernels.runtime.lanes import Lanes
+from gradserve_kernels.scan import backward as cumprod_op
+from gradserve_kernels.scan import forward as scan
 
 INDEX = np.dtype("i8")
 
 
 def _scanned(x: Node, spec: scan.Scan) -> Node:
     x = whole_as_int64(x)
-    return forward_call(scan, spec, {"x": x}, Outline(x.shape, x.dtype))
+    return forward_call(scan, spec, {"x": x}, TensorType(x.shape, x.dtype))
 
 
 def cumprod(
@@ -90,7 +91,7 @@ def topk(x: Node, k: int, axis: int = -1, largest: bool = True, sorted: bool = T
     rows = transpose(reshape(widened(x), tuple(lanes)), (0, 2, 1))
     rows = reshape(rows, (lanes.total, lanes.length))
     places = _first_places(rows, k, check_flag("largest", largest))
-    picked = Outline(places.shape, rows.dtype)
+    picked = TensorType(places.shape, rows.dtype)
     values = forward_call(gather, None, {"x": rows, "indices": places}, picked)
 
     def arranged(matrix: Node) -> Node:
@@ -112,7 +113,7 @@ def _first_places(rows: Node, k: int, largest: bool) -> Node:
 
     costs = rows.size * sort.SCRATCH_PER_ELEMENT, rows.size * sort.WORK_PER_ELEMENT
     order = forward_call(
-        sort, None, {"x": columns(rows, along)}, Outline(rows.shape, INDEX), *costs
+        sort, None, {"x": columns(rows, along)}, TensorType(rows.shape, INDEX), *costs
     )
     first = columns(order, along[:k])
     return apply("subtract", length - 1, first) if largest else first

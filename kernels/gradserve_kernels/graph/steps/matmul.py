@@ -2,8 +2,8 @@
 
 import math
 
+from gradserve_core.dtypes import TensorType
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.forward import matmul as blas
 from gradserve_kernels.graph.nodes import (
     Node,
     broadcast,
@@ -15,7 +15,7 @@ from gradserve_kernels.graph.nodes import (
 )
 from gradserve_kernels.graph.steps.folds import total
 from gradserve_kernels.graph.steps.rules import Result, check_broadcast, in_dtype, promoted, widened
-from gradserve_kernels.job import Outline
+from gradserve_kernels.linalg import matmul as blas
 
 
 def matmul(x: Node, y: Node) -> Result:
@@ -58,6 +58,6 @@ def _product(x: Node, y: Node) -> Node:
         # BLAS has no integers.
         out = total(reshape(x, (count, m, k, 1)) * reshape(y, (count, 1, k, n)), [2])
     else:
-        product, outline = blas.Product(count, m, k, n, x.dtype), Outline((count, m, n), x.dtype)
+        product, outline = blas.Product(count, m, k, n, x.dtype), TensorType((count, m, n), x.dtype)
         out = forward_call(blas, product, {"x": x, "y": y}, outline, product.scratch, product.work)
     return reshape(out, (*stack, m, n))

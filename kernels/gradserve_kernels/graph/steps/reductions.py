@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from gradserve_core.checks import check_flag, check_number
 from gradserve_core.dtypes import promote
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.gradients import AxisOption, Ties
-from gradserve_kernels.checks import check_flag, check_number
 from gradserve_kernels.graph.nodes import Node, apply, broadcast, call, cast, full, reshape, where
 from gradserve_kernels.graph.steps.folds import greatest, kept_shape, least, product, total
 from gradserve_kernels.graph.steps.rules import (
@@ -18,8 +18,8 @@ from gradserve_kernels.graph.steps.rules import (
     whole_as_int64,
     widened,
 )
-from gradserve_kernels.ops import reduce
-from gradserve_kernels.ops.reduce.reduction import Axes
+from gradserve_kernels.reduce import backward as reduce
+from gradserve_kernels.reduce.backward.reduction import Axes
 
 # Both keep the reduced axes, as ones.
 Reducer: TypeAlias = Callable[[Node, Sequence[int]], tuple[Node, Pullback]]

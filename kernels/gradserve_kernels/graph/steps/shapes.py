@@ -5,20 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gradserve_core.dtypes import Shape
-from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.checks import (
+from gradserve_core.checks import (
     check_axes,
     check_axis,
     check_integers,
     check_shape_option,
     wrong,
 )
-from gradserve_kernels.forward.pointwise import Window
+from gradserve_core.dtypes import Shape
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_kernels.elementwise import StridedView
 from gradserve_kernels.graph import nodes
 from gradserve_kernels.graph.nodes import Assigned, Node, call, full, view, whole, window_of
 from gradserve_kernels.graph.steps.rules import Result, check_broadcast, in_dtype, promoted
-from gradserve_kernels.ops import set_value as set_value_op
+from gradserve_kernels.index import set_value_backward as set_value_op
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Result:
@@ -55,7 +55,7 @@ def concatenate(x: Sequence[Node], axis: int = 0) -> Result:
     ends = list(itertools.accumulate([part.shape[axis] for part in parts], initial=0))
     shape = (*before, ends[-1], *after)
 
-    def part_of(window: Window, number: int) -> Window:
+    def part_of(window: StridedView, number: int) -> StridedView:
         along = range(ends[number], ends[number + 1])
         return nodes.sliced(window, [*map(range, before), along, *map(range, after)])
 
@@ -67,18 +67,18 @@ def concatenate(x: Sequence[Node], axis: int = 0) -> Result:
     return Result(Assigned(shape, parts[0].dtype, parts, windows), pullbacks)
 
 
-def _indexer(shape: Shape, *lists: object) -> Callable[[Window], Window]:
+def _indexer(shape: Shape, *lists: object) -> Callable[[StridedView], StridedView]:
     """From the window of a tensor of that shape to the window of `tensor[index]`."""
     ranges = set_value_op.check_window(shape, *lists[:4])
     axes = set_value_op.view_axes(ranges, len(shape), *lists[4:])
 
-    def index(window: Window) -> Window:
+    def index(window: StridedView) -> StridedView:
         sizes, strides, start = nodes.sliced(
             window._replace(strides=window.strides or (0,)), ranges
         )
         if not shape and not ranges[0]:
             raise InvalidArgumentError("a 0-d tensor has no empty slice", "axes")
-        return Window(
+        return StridedView(
             tuple(1 if axis is None else sizes[axis] for axis in axes),
             tuple(0 if axis is None else strides[axis] for axis in axes),
             start,

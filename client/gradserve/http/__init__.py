@@ -1,0 +1,1 @@
+"""Sends requests and reads replies. Nothing here is public."""

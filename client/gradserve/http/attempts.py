@@ -1,0 +1,64 @@
+"""The tries of one call, with no I/O, so that both clients share them."""
+
+from collections.abc import AsyncIterator, Iterator
+
+import httpx
+
+from gradserve.http.calls import Call, Reply, unique_id
+from gradserve.http.destination import Destination
+from gradserve.http.progress import Progress
+from gradserve.http.retries import Retries
+from gradserve_core.errors import GradserveError, TransportError
+
+
+class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
+    """Each `with` block is one try. If it ends quietly, another is due after `pause` seconds."""
+
+    def __init__(
+        self, call: Call, destination: Destination, retries: Retries, show_progress: bool
+    ) -> None:
+        self._call, self._destination, self._retries = call, destination, retries
+        self._show_progress = show_progress
+        self._failures, self._may_have_written = 0, False
+        self.pause = 0.0
+
+    def __enter__(self) -> httpx.Request:
+        self._request_id = unique_id()
+        self.progress = Progress(self._call, self._show_progress)
+        return self._destination.request(self._call, self._request_id, self)
+
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in self._call.body.slices() if self._call.body else ():
+            yield piece  # type: ignore[misc]
+            self.progress.moved(len(piece))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self:
+            yield piece
+
+    def reply(self, response: httpx.Response) -> Reply:
+        self._retries.has_answered = True
+        reply = Reply(self._call, response, self._request_id)
+        self._may_have_written = response.is_success
+        self.progress.expect(reply.length)
+        return reply
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> bool:
+        self.progress.close()
+        if isinstance(raised, httpx.HTTPError | OSError):
+            detail = f"no answer from {self._destination.name}: {type(raised).__name__}: {raised}"
+            detail += self._destination.hint
+            error: GradserveError = TransportError(detail, None, self._request_id)
+            error.__cause__ = raised
+        elif isinstance(raised, GradserveError):
+            error = raised
+        else:
+            return False
+        self._failures += 1
+        pause = self._retries.pause(error, self._failures)
+        if pause is None or (self._may_have_written and self._call.overwrites_its_body):
+            if self._failures > 1:
+                error.add_note(f"The call was tried {self._failures} times.")
+            raise error
+        self.pause = pause
+        return True

@@ -1,0 +1,191 @@
+"""A request and the reading of its reply, with no I/O."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, NamedTuple
+
+import httpx
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve.http import wire
+from gradserve.http.replies import decode_reply, read_reply
+from gradserve_core.errors import GradserveError, TransportError, UnknownRefError, quote
+
+_ERRORS = {error.code: error for error in GradserveError.__subclasses__()}
+# Of an answer that holds no tensors, no more than this is read.
+MOST_TEXT_BYTES = 1 << 20
+_MISREADINGS = (ValueError, LookupError, TypeError, AttributeError)
+SMALL_BYTES = 16 * 1024
+LONGEST_RETRY_AFTER = 60
+# How a server refuses an argument, a step or a dtype that came after its release.
+_UNKNOWN_NAME = re.compile(
+    r"has no argument|there is no op|has dtype '(?!b?float|int32|int64|complex)"
+)
+
+
+def unique_id() -> str:
+    return os.urandom(16).hex()
+
+
+class Call(NamedTuple):
+    """The result is what `pick` makes of a msgpack reply. Without a `pick`, the reply is JSON."""
+
+    method: str
+    path: str
+    body: wire.Body | None = None
+    into: Mapping[str, NDArray[Any]] = {}
+    pick: Callable[[Any], object] | None = None
+    session: str = ""
+    # For a call that stores or frees tensors. All its tries send the same one.
+    idempotency_key: str = ""
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [(b"X-Session-ID", self.session.encode())] if self.session else []
+        if self.idempotency_key:
+            headers.append((b"Idempotency-Key", self.idempotency_key.encode()))
+        if self.body is not None:
+            headers.append((b"Content-Type", wire.MSGPACK.encode()))
+            headers.append((b"Content-Length", b"%d" % self.body.size))
+        return headers
+
+    @property
+    def overwrites_its_body(self) -> bool:
+        """If so, a reply that broke off has spoilt what another try would send."""
+        parts = self.body.parts if self.body else []
+        return any(np.may_share_memory(a, part) for a in self.into.values() for part in parts)
+
+
+class _Problem(msgspec.Struct):
+    code: str
+    detail: str
+    field: str | None = None
+
+
+class Reply:
+    """Takes a response's body: fill the start of `space`, then call `filled`; or call `add`."""
+
+    def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
+        self._call, self._status = call, response.status_code
+        self._headers = headers = dict(response.headers.items())
+        self._tensors: Any = None
+        self._text = bytearray()
+        self._reader = None
+        self._spare = self.space = memoryview(bytearray(SMALL_BYTES))
+        self._has_tensors = self._status == 200 and headers.get("content-type") == wire.MSGPACK
+        self.length = _whole_number(headers.get("content-length", "")) or 0
+        self._check_is_for(request_id)
+        if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
+            self._reader = read_reply(call.into)
+            self.space = next(self._reader)
+
+    def filled(self, count: int) -> None:
+        if self._reader is None:
+            self._text += self.space[:count]
+            if len(self._text) > MOST_TEXT_BYTES:
+                raise self._foreign()
+            return
+        self.space = self.space[count:]
+        try:
+            while not self.space:
+                self.space = next(self._reader)
+        except StopIteration as end:
+            self._tensors, self._reader, self.space = end.value, None, self._spare
+        except GradserveError:
+            raise
+        except _MISREADINGS as error:
+            raise self._foreign(repr(error)) from error
+
+    def add(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        while rest:
+            count = min(len(rest), len(self.space))
+            self.space[:count], rest = rest[:count], rest[count:]
+            self.filled(count)
+
+    def result(self) -> Any:
+        if self._reader is not None:
+            raise self._foreign("it was cut short")
+        if self._has_tensors and self._call.pick:
+            try:
+                return self._call.pick(
+                    decode_reply(self._text) if self._tensors is None else self._tensors
+                )
+            except _MISREADINGS as error:
+                raise self._foreign(repr(error)) from error
+        if self._status == 204 and self._call.method == "DELETE":
+            return None
+        try:
+            if self._status == 200 and self._call.pick is None:
+                return msgspec.json.decode(self._text, type=dict[str, Any])
+            problem = msgspec.json.decode(self._text, type=_Problem)
+        except ValueError as error:
+            raise self._foreign() from error
+        # Freeing a tensor that the server no longer has is no error.
+        if problem.code == UnknownRefError.code and self._call.method == "DELETE":
+            return None
+        detail = problem.detail
+        if self._protocol < wire.PROTOCOL and _is_unknown_to_server(problem):
+            detail += ". This client is newer than the server, so upgrade the server"
+        refusal = _ERRORS.get(problem.code, GradserveError)(detail, problem.field)
+        refusal.code = problem.code
+        raise self._describe(refusal)
+
+    @property
+    def _protocol(self) -> int:
+        return _whole_number(self._headers.get("x-gradserve-protocol", "")) or 1
+
+    def _check_is_for(self, request_id: str) -> None:
+        """Raises if a gateway or a cache has handed over the reply to another call."""
+        if (echo := self._headers.get("x-call-id")) is not None:
+            if echo != request_id:
+                raise self._foreign(f"its X-Call-ID is {quote(echo)}, not this call's {request_id}")
+        # The first release echoes only X-Request-ID. A gateway's own error page need echo nothing.
+        elif self._status < 300 or self._headers.get("content-type") == wire.PROBLEM:
+            echo = self._headers.get("x-request-id", "" if self._has_tensors else request_id)
+            if request_id not in echo:
+                why = f"its X-Request-ID is {quote(echo)}, not this call's {request_id}"
+                hint = "upgrade the server" if self._protocol == 1 else "let X-Call-ID through"
+                raise self._foreign(f"{why}; if a gateway sets that header, {hint}")
+
+    def _foreign(self, why: str = "") -> GradserveError:
+        why = why or quote(self._text[:80].decode(errors="replace"))
+        detail = f"the answer, status {self._status}, is not gradserve's: {why}"
+        return self._describe(TransportError(detail))
+
+    def _describe(self, error: GradserveError) -> GradserveError:
+        error.status, error.request_id = self._status, self._headers.get("x-request-id")
+        seconds = _seconds_to_wait(self._headers)
+        error.retry_after = seconds and min(seconds, LONGEST_RETRY_AFTER)
+        return error
+
+
+def _whole_number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 20 else None
+
+
+def _is_unknown_to_server(problem: _Problem) -> bool:
+    """A client sends only the routes and names that its own release has."""
+    is_unrouted = problem.code in ("not_found", "method_not_allowed", "unknown_op")
+    return is_unrouted or bool(_UNKNOWN_NAME.search(problem.detail))
+
+
+def _seconds_to_wait(headers: Mapping[str, str]) -> int | None:
+    """Retry-After has seconds or a date. A date is read by the sender's own clock if it can be."""
+    asked = headers.get("retry-after", "")
+    if (then := _timestamp(asked)) is None:
+        return _whole_number(asked)
+    return max(0, math.ceil(then - (_timestamp(headers.get("date", "")) or time.time())))
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        return mktime_tz(parts) if (parts := parsedate_tz(date)) else None
+    except (ValueError, OverflowError):
+        return None

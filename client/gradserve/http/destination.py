@@ -1,0 +1,110 @@
+"""A client's arguments, checked, and the requests that they make."""
+
+import os
+import socket
+import ssl
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+import httpx
+
+from gradserve.http.calls import Call
+from gradserve_core.errors import InvalidArgumentError, quote
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+URL_VARIABLE = "GRADSERVE_URL"
+UNIX = "unix://"
+CONNECT_TIMEOUT = 10.0
+
+Trust: TypeAlias = str | os.PathLike[str] | ssl.SSLContext
+
+
+class Destination:
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float | None, tls: Trust | None
+    ) -> None:
+        self.name, self._arguments = url, (url, api_key, timeout, tls)
+        self.socket_path = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+        if self.socket_path and not hasattr(socket, "AF_UNIX"):
+            raise InvalidArgumentError("this system has no Unix sockets; use an http:// url", "url")
+        base = _base_url("http://localhost" if self.socket_path else url)
+        # Gradients barely compress, so a proxy should not try.
+        self._headers = [(b"Host", base.netloc), (b"Accept-Encoding", b"identity")]
+        # Or Ray would read a whole body ahead, before the server could admit or refuse it.
+        self._headers += [(b"X-Request-Disconnect-Disabled", b"?1")]
+        self._headers += _authorization(api_key)
+        self._extensions = {"timeout": _timeout(timeout).as_dict()}
+        # Parsing a URL anew would show in a small call's time.
+        self._url = lru_cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
+        self._tls = None if tls is None else _tls_context(tls, base)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Destination, self._arguments
+
+    @property
+    def hint(self) -> str:
+        """What to add to the error if nothing answers here."""
+        if self.name != DEFAULT_URL or os.environ.get(URL_VARIABLE, DEFAULT_URL) == DEFAULT_URL:
+            return ""
+        return f'; only the commands read {URL_VARIABLE}, so pass os.environ["{URL_VARIABLE}"]'
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        return self._tls or httpx.create_ssl_context()
+
+    def request(
+        self, call: Call, request_id: str, stream: httpx.SyncByteStream | httpx.AsyncByteStream
+    ) -> httpx.Request:
+        # The first finds the call in a server's log, and the second matches its reply to it.
+        ids = [(name, request_id.encode()) for name in (b"X-Request-ID", b"X-Call-ID")]
+        return httpx.Request(
+            call.method,
+            self._url(call.path),
+            headers=[*self._headers, *ids, *call.headers],
+            stream=stream,
+            extensions=self._extensions,
+        )
+
+
+def _base_url(url: str) -> httpx.URL:
+    try:
+        base = httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise InvalidArgumentError(f"url {quote(url)} is not valid: {error}", "url") from error
+    if base.userinfo:
+        raise InvalidArgumentError("url has a name or a password; use api_key instead", "url")
+    if base.scheme not in ("http", "https") or not base.host:
+        detail = f"url must look like {DEFAULT_URL} or {UNIX}/run/gradserve.sock, not {quote(url)}"
+        raise InvalidArgumentError(detail, "url")
+    return base
+
+
+def _authorization(api_key: str | None) -> list[tuple[bytes, bytes]]:
+    if not api_key:
+        return []
+    # Checked here because the HTTP library's own error would show the key.
+    if not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+        detail = "api_key must be printable ASCII, with no space or newline around it"
+        raise InvalidArgumentError(detail, "api_key")
+    return [(b"Authorization", f"Bearer {api_key}".encode())]
+
+
+def _timeout(seconds: float | None) -> httpx.Timeout:
+    if seconds is not None and not 0 < seconds < 1e9:
+        detail = f"timeout must be a positive number of seconds or None, not {seconds}"
+        raise InvalidArgumentError(detail, "timeout")
+    # A server's deadline has the same default, and its error says more, so it gets time to come.
+    silence = seconds and seconds * 1.02
+    return httpx.Timeout(silence, connect=min(CONNECT_TIMEOUT, seconds or CONNECT_TIMEOUT))
+
+
+def _tls_context(tls: Trust, base: httpx.URL) -> ssl.SSLContext:
+    if base.scheme != "https":
+        raise InvalidArgumentError("tls is given, but url does not start with https://", "tls")
+    if isinstance(tls, ssl.SSLContext):
+        return tls
+    try:
+        return ssl.create_default_context(cafile=os.fspath(tls))
+    except (OSError, TypeError) as error:
+        detail = f"tls must be a PEM file of authorities or an SSLContext; {quote(tls)}: {error}"
+        raise InvalidArgumentError(detail, "tls") from error

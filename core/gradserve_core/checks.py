@@ -1,0 +1,106 @@
+"""Argument checks that ops share. Each error names the field and says what would be right."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradserve_core.dtypes import NAMES, DType, Shape, Tensor, check_shape, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError, quote
+from gradserve_core.operands import NON_FINITE
+
+# NumPy's limit on the axes of x[index]; every other list is shorter.
+LONGEST_LIST = 64
+
+
+def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{field} must be {wanted}, not {quote(value)}", field)
+
+
+def check_integer(field: str, value: object) -> int:
+    if type(value) is not int:
+        raise wrong(field, "an integer", value)
+    return value
+
+
+def check_integers(field: str, value: object) -> list[int]:
+    """A list of integers, or one alone."""
+    given: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
+    if len(given) > LONGEST_LIST:
+        detail = f"{field} has {len(given):,} entries; the most is {LONGEST_LIST}"
+        raise InvalidArgumentError(detail, field)
+    if any(type(item) is not int for item in given):
+        raise wrong(field, "an integer or a list of integers", value)
+    return given
+
+
+def check_number(field: str, value: object) -> float:
+    number = NON_FINITE.get(value) if isinstance(value, str) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or number != number:
+        raise wrong(field, 'a number, "Infinity" or "-Infinity"', value)
+    try:
+        return float(number)
+    except OverflowError as error:
+        raise wrong(field, "within float64's range", value) from error
+
+
+def check_choice(field: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise wrong(field, " or ".join(f'"{choice}"' for choice in choices), value)
+    return value
+
+
+def check_flag(field: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong(field, "true or false", value)
+    return value
+
+
+def check_axis(field: str, value: object, rank: int) -> int:
+    """The axis counted from the front. A 0-d tensor has the one axis of shape [1]."""
+    axis, axes = check_integer(field, value), max(rank, 1)
+    if not -axes <= axis < axes:
+        raise wrong(field, f"from {-axes} to {axes - 1} for a tensor of rank {rank}", axis)
+    return axis % axes
+
+
+def check_axes(field: str, value: object, rank: int) -> list[int]:
+    axes = [check_axis(field, axis, rank) for axis in check_integers(field, value)]
+    if len(set(axes)) < len(axes):
+        raise wrong(field, "a list that names no axis twice", value)
+    return axes
+
+
+def check_shape_option(field: str, value: object) -> Shape:
+    return check_shape(field, check_integers(field, value))
+
+
+def check_x_shape(x_shape: object, x: Tensor | None) -> Shape:
+    """For ops that need only x's shape, and take either."""
+    if x_shape is None:
+        if x is None:
+            raise InvalidArgumentError("x_shape is required, unless x is given", "x_shape")
+        return x.shape
+    shape = check_shape_option("x_shape", x_shape)
+    if x is not None and x.shape != shape:
+        raise wrong("x_shape", f"x's shape, {list(x.shape)}", x_shape)
+    return shape
+
+
+def check_dtypes(x: Tensor | None, out_grad: Tensor, supported: Sequence[DType]) -> DType:
+    if x is not None and x.dtype != out_grad.dtype:
+        detail = (
+            f"out_grad is {NAMES[out_grad.dtype]} but x is {NAMES[x.dtype]}; give both one dtype"
+        )
+        raise InvalidArgumentError(detail, "out_grad")
+    if out_grad.dtype not in supported:
+        raise unsupported_dtype("out_grad" if x is None else "x", NAMES[out_grad.dtype], supported)
+    return out_grad.dtype
+
+
+def check_result_shape(field: str, tensor: Tensor | None, *shapes: Shape) -> None:
+    """`tensor`, if given, must have one of the shapes that the forward result can have."""
+    if tensor is not None and tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+        detail = (
+            f"{field} has shape {list(tensor.shape)}; it must be the forward result's, {wanted}"
+        )
+        raise InvalidArgumentError(detail, field)

@@ -1,0 +1,1 @@
+"""Kernels that pick, place or order elements."""

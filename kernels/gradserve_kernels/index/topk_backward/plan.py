@@ -1,0 +1,74 @@
+"""Chooses the kernels of kernel.cu for a shape, and their launches."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from gradserve_core.dtypes import DType
+from gradserve_kernels.runtime.cuda.grid import FLAT_THREADS, divisor
+from gradserve_kernels.runtime.cuda.launch import BITS, Kernel, Launch, int64_struct, round_up
+from gradserve_kernels.runtime.lanes import Lanes, ceil_div
+
+SOURCE = Path(__file__).with_name("kernel.cu")
+# The tiles that all blocks have in hand must fit the L2 cache together.
+TILE_BYTES = 16 * 1024
+ROW_BYTES = 256
+# These are kernel.cu's BATCH, and the most entries for which its small_divide is exact.
+BATCH = 4
+MOST_ENTRIES = 2**15
+# Up to this k, comparing indices in pairs is faster than a bitmap.
+PAIRWISE_K = 32
+
+
+class Plan(NamedTuple):
+    """Without `tiles`, `write` needs x_grad cleared first."""
+
+    check: Launch
+    bitmap_bytes: int
+    write: Launch
+    scatter: NDArray[Any]
+    tiles: NDArray[Any] | None
+
+
+@lru_cache(maxsize=1024)
+def plan(lanes: Lanes, k: int, itemsize: int, index_size: int) -> Plan:
+    """For k of 1 or more."""
+    (slabs, length, stride), entries = lanes, lanes.total * k
+    check, fused, plain = _kernels(itemsize, index_size)
+    threads = (FLAT_THREADS,)
+    checking = Launch(check, (ceil_div(entries, BATCH * FLAT_THREADS),), threads)
+    bitmap_bytes = 4 * ceil_div(math.prod(lanes), 32) if k > PAIRWISE_K else 0
+    scatter = int64_struct(entries, slabs, length, *divisor(k), *divisor(stride))
+
+    room = TILE_BYTES // itemsize
+    columns = stride
+    if length * stride > room and stride * itemsize > 2 * ROW_BYTES:
+        columns = min(stride, round_up(max(1, room // length), ROW_BYTES // itemsize))
+    # Each tile of a lane reads all its entries, so they must stay well below the tile's bytes.
+    rows = min(length, max(room // columns, 2 * k * (index_size + itemsize) // itemsize))
+    if rows * columns > 4 * room or k * columns > MOST_ENTRIES:
+        write = Launch(plain, (ceil_div(entries, FLAT_THREADS),), threads)
+        return Plan(checking, bitmap_bytes, write, scatter, None)
+
+    together = max(1, room // (length * stride)) if (rows, columns) == (length, stride) else 1
+    across, down = ceil_div(stride, columns), ceil_div(length, rows)
+    write = Launch(fused, (ceil_div(slabs, together) * down * across,), threads)
+    reciprocals = (ceil_div(2**31, columns), ceil_div(2**31, k))
+    tiles = int64_struct(together, rows, columns, *reciprocals, *divisor(across), *divisor(down))
+    return Plan(checking, bitmap_bytes, write, scatter, tiles)
+
+
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
+    """Every kernel that `plan` can choose."""
+    if dtype.kind != "c":
+        yield from (*_kernels(dtype.itemsize, 4), *_kernels(dtype.itemsize, 8))
+
+
+def _kernels(itemsize: int, index_size: int) -> list[Kernel]:
+    element, index = BITS[itemsize], BITS[index_size]
+    writers = [f"{name}<{element}, {index}>" for name in ("clear_and_scatter", "scatter_only")]
+    return [Kernel(SOURCE, name) for name in (f"check_indices<{index}>", *writers)]

@@ -1,0 +1,68 @@
+"""Products of stacks of matrices, by BLAS. No call can be stopped, so long ones go in blocks."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradserve_core.dtypes import DType
+from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
+from gradserve_kernels.runtime.lanes import ceil_div
+
+# BLAS does this many float32 multiply-adds in the time of one unit of `Job.work`.
+FUSED_PER_UNIT = 16
+# What each matrix of a stack costs, however small it is.
+WORK_PER_MATRIX = 16
+# CuPy copies a block that is not contiguous, and no such copy is to be larger than this.
+MOST_BLOCK_BYTES = 256 * 2**20
+
+Index = tuple[slice, slice, slice]
+
+
+class Product(NamedTuple):
+    """(stack, m, k) times (stack, k, n), with k above 0."""
+
+    stack: int
+    m: int
+    k: int
+    n: int
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        """Of both factors and the result."""
+        stack, m, k, n, dtype = self
+        return stack * (m * k + k * n + m * n) * dtype.itemsize
+
+    @property
+    def work(self) -> int:
+        stack, m, k, n, dtype = self
+        fused = stack * m * k * n * dtype.itemsize // 4 * (2 if dtype.kind == "c" else 1)
+        return max(fused // FUSED_PER_UNIT, self.nbytes // 4, stack * WORK_PER_MATRIX)
+
+    @property
+    def scratch(self) -> int:
+        """A block's result is made apart from the output, and its factors may be copied."""
+        stack, m, k, n, dtype = block = self.block(SLICE_WORK)
+        return stack * m * n * dtype.itemsize if (k, n) == (self.k, self.n) else block.nbytes
+
+    def block(self, most_work: int) -> "Product":
+        """Halves the stack, and then the longest side, until a block has no more work than that."""
+        block = self
+        while block.work > most_work or (
+            (block.k, block.n) != (self.k, self.n) and block.nbytes > MOST_BLOCK_BYTES
+        ):
+            stack, *sides, dtype = block
+            if stack == 1:
+                longest = sides.index(max(sides))
+                sides[longest] = ceil_div(sides[longest], 2)
+            block = Product(ceil_div(stack, 2), sides[0], sides[1], sides[2], dtype)
+        return block
+
+    def blocks(self, most_work: int) -> Iterator[tuple[Index, Index, Index, bool]]:
+        """Where each block lies in x, y and the result, and whether it adds to an earlier one."""
+        cuts = (
+            [slice(first, first + step) for first in range(0, length, step)]
+            for length, step in zip(self[:4], self.block(most_work)[:4], strict=True)
+        )
+        for stack, m, k, n in itertools.product(*cuts):
+            yield (stack, m, k), (stack, k, n), (stack, m, n), k.start > 0

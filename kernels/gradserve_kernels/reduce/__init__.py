@@ -1,0 +1,1 @@
+"""Reductions and norms, and their gradients."""

@@ -1,0 +1,31 @@
+"""Launches the reductions' kernels."""
+
+from functools import lru_cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gradserve_kernels.reduce.backward.plan import plan
+from gradserve_kernels.reduce.backward.reduction import Reduction
+from gradserve_kernels.runtime.cuda.reduce import rule_options, summarise
+from gradserve_kernels.runtime.cuda.runtime import aligned, clear, limits, start
+from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.lanes import Axis, reducing, strides_of
+
+
+def run(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -> None:
+    if reduction.rule.name == "Zero":
+        clear(x_grad)
+        return
+    x = x_grad if x is None else x
+    axes, options = _describe(reduction)
+    chosen = plan(reduction.rule.name, axes, x.dtype, aligned(x, x_grad), limits())
+    summaries = [] if chosen.whole else [summarise(chosen.cut, x, options) if chosen.cut else 0]
+    start(chosen.launch, x, out_grad, x_grad, chosen.geometry, options, *summaries)
+
+
+@lru_cache(maxsize=1024)
+def _describe(reduction: Reduction) -> tuple[tuple[Axis, ...], NDArray[Any]]:
+    rule, shape = reduction.rule, reduction.shape
+    options = rule_options(rule.order, rule.epsilon, rule.split_ties, reduction.length)
+    return reducing(shape, strides_of(shape), reduction.axes), options

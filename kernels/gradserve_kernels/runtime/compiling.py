@@ -1,0 +1,32 @@
+"""Tracks which kernels are compiled, so that a server can keep compilers off its busy threads."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from gradserve_kernels.runtime.supervision import supervisor
+
+
+class NotCompiledError(Exception):
+    """The job needs a kernel that it may not compile. Run it anew with `may_compile` set."""
+
+
+_ready: set[Hashable] = set()
+
+
+@contextmanager
+def compiling(*kernel: Hashable) -> Iterator[None]:
+    """For a block that compiles `kernel`, or loads it from disk, the first time that it runs."""
+    current = None if kernel in _ready else supervisor.get()
+    if current and not current.may_compile:
+        raise NotCompiledError
+    start = monotonic()
+    yield
+    _ready.add(kernel)
+    if current:
+        # Otherwise a short deadline would fail each kernel's first user, and only that one.
+        current.extend_deadline(monotonic() - start)
+
+
+def kernels_ready() -> int:
+    return len(_ready)

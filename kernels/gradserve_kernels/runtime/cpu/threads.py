@@ -1,0 +1,96 @@
+"""Runs Numba kernels and NumPy work on several threads, in slices.
+
+Numba's own `parallel=True` either aborts when two threads call it or breaks after a fork, depending
+on the layer it finds. Kernels that release the GIL, on a plain pool, have neither fault.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import overload
+
+from gradserve_kernels.runtime.cpu.cache import keep_on_disk
+from gradserve_kernels.runtime.machine import usable_cores
+from gradserve_kernels.runtime.supervision import checkpoint
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba's own default knows nothing of CPU quotas.
+_IS_SET = "NUMBA_NUM_THREADS" in os.environ
+THREADS: int = numba.config.NUMBA_NUM_THREADS if _IS_SET else usable_cores()
+# Waking a thread costs about as much as this many elements.
+ELEMENTS_PER_THREAD = 1 << 16
+# A thread reaches a checkpoint after this many elements, which take a few milliseconds.
+SLICE_ELEMENTS = 1 << 20
+# A paused job keeps its threads, so the pool must be able to grow well past one job's worth.
+MOST_JOBS = 256
+_SHARED_SOURCE = sha256(Path(__file__).with_name("numeric.py").read_bytes()).hexdigest()[:8]
+
+
+def kernel(function: Function) -> Function:
+    """Compiles on first use, and keeps the result on disk."""
+    # Numba notices a change only in a kernel's own file. The name is part of its cache key.
+    function.__qualname__ += f"_{_SHARED_SOURCE}"
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    keep_on_disk(dispatcher)
+    return cast(Function, dispatcher)
+
+
+def implements(function: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Marks a chooser that, given argument types, returns what `function` is inside a kernel."""
+    # Not strict, or Numba objects that what is returned lacks the chooser's annotations.
+    return cast(Callable[[Function], Function], overload(function, strict=False))
+
+
+def in_parallel(work: Callable[..., None], items: int, elements: int, *arguments: object) -> None:
+    """Calls `work(first, last, *arguments)` on ranges that together cover `range(items)`."""
+    parts = max(1, min(THREADS, items, elements // ELEMENTS_PER_THREAD))
+    step = max(1, items * SLICE_ELEMENTS // max(1, elements))
+
+    def do_part(part: int) -> None:
+        end = items * (part + 1) // parts
+        for first in range(items * part // parts, end, step):
+            checkpoint()
+            work(first, min(first + step, end), *arguments)
+
+    # The context carries the job's supervisor to the other threads.
+    others = [_pool(os.getpid()).submit(copy_context().run, do_part, n) for n in range(1, parts)]
+    try:
+        do_part(0)
+    finally:
+        wait(others)
+    for other in others:
+        other.result()
+
+
+def parallel_map(function: Callable[[Any], Any], items: Sequence[Any], elements: int) -> list[Any]:
+    """For NumPy work, in which overflow and NaN are results, not warnings."""
+    results: list[Any] = [None] * len(items)
+
+    def work(first: int, last: int) -> None:
+        with np.errstate(all="ignore"):
+            for number in range(first, last):
+                checkpoint()
+                results[number] = function(items[number])
+
+    in_parallel(work, len(items), elements)
+    return results
+
+
+def elements_in_hand(elements: int, chunk: int) -> int:
+    """The most elements that all threads hold at once, if each holds one chunk at a time."""
+    return min(elements, THREADS * chunk)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(MOST_JOBS * THREADS, f"gradserve-cpu-{process}")

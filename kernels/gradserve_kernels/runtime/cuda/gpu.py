@@ -1,0 +1,258 @@
+"""One GPU as a device: opening it, moving tensors to and from it, its memory and its faults."""
+
+import math
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gradserve_core.dtypes import DType, Shape
+from gradserve_core.errors import DeviceLostError
+from gradserve_kernels.runtime.cuda.launch import Kernel
+from gradserve_kernels.runtime.cuda.runtime import compiled, synchronize, transfer
+from gradserve_kernels.runtime.cuda.staging import Staging
+from gradserve_kernels.runtime.device import DeviceUnavailableError, is_cupy
+from gradserve_kernels.runtime.job import GRANULE, Array, Job, total_bytes
+from gradserve_kernels.runtime.machine import usable_cores
+from gradserve_kernels.runtime.supervision import checkpoint, supervisor
+
+OLDEST_ARCHITECTURE = 75
+# The runtime's and the driver's code alike.
+OUT_OF_MEMORY = 2
+# cuBLAS says NOT_INITIALIZED when it has no memory for a handle, and else ALLOC_FAILED.
+CUBLAS_OUT_OF_MEMORY = (1, 3)
+# For the gaps between the blocks that the pool has split.
+POOL_SLACK = 32 * 2**20
+# A small job's scratch can be more than an eighth of its tensors, but not by more than this.
+LEAST_SCRATCH = 8192
+# The GPU starts the blocks of such a stream ahead of those that other streams have waiting.
+HIGH_PRIORITY = -1
+# In the units of `Job.work`. The quickest program reaches about half of it on an H100.
+WORK_PER_MULTIPROCESSOR_SECOND = 1e11
+BUS_BYTES_PER_SECOND = 64e9
+PHASES = ("upload", "compute", "download")
+_CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+
+
+class Gpu:
+    backend = "cuda"
+    # One each to upload, compute and download, and one to prepare meanwhile.
+    workers = 4
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}"
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.description: str = properties["name"].decode()
+        multiprocessors: int = properties["multiProcessorCount"]
+        self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * multiprocessors
+        self._idle_streams: dict[int, list[tuple[Any, Staging]]] = {0: [], HIGH_PRIORITY: []}
+        self._pool, self._room = cupy.get_default_memory_pool(), 0
+        # A finalizer takes it too, and may run on a thread that has it.
+        self._counting = threading.RLock()
+
+    def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
+        with cupy.cuda.Device(self.index):
+            outputs = job.allocate(cupy.empty, into)
+            job.run("cuda", {name: _place(array) for name, array in job.inputs.items()}, outputs)
+        return outputs
+
+    def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+        with self._own_stream() as staging:
+            if Staging.holds(job, outputs):
+                return staging.run(job, outputs)
+            with suppress(cupy.cuda.memory.OutOfMemoryError):
+                return _round_trip(job, outputs)
+            # The job's first tensors may have split cached blocks, which then cannot be given up.
+            self._pool.free_all_blocks()
+            return _round_trip(job, outputs)
+
+    def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
+        tensors = [*uploads, *job.outputs.values()]
+        return total_bytes(tensors) + GRANULE * len(tensors) + job.scratch_bytes + LEAST_SCRATCH
+
+    def least_seconds(self, work: int, transferred: int) -> float:
+        return work / self._work_per_second + transferred / BUS_BYTES_PER_SECOND
+
+    def resident(self, shape: Shape, dtype: DType) -> Array:
+        """Not from the pool, where it could pin down a far larger block that it was split from."""
+        size = math.prod(shape) * dtype.itemsize
+        self._count_resident(size)
+        try:
+            with self._selected():
+                if self._pool.total_bytes() > self._pool.get_limit():
+                    self._pool.free_all_blocks()
+                memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+                array = cupy.ndarray(shape, dtype, memory)
+        except BaseException:
+            self._count_resident(-size)
+            raise
+        weakref.finalize(array, self._count_resident, -size).atexit = False
+        return array
+
+    def copy(self, source: Array, target: Array) -> float:
+        start = perf_counter()
+        with self._own_stream():
+            try:
+                transfer(_address(target), _address(source), target.nbytes)
+            finally:
+                synchronize()
+        return perf_counter() - start
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[Staging]:
+        """Makes a stream current that no other job is using, so that copies and kernels overlap.
+
+        The stream that was used last is taken first, since the pool caches memory for each.
+        """
+        current = supervisor.get()
+        priority = HIGH_PRIORITY if current and current.is_small else 0
+        with self._selected():
+            try:
+                stream, staging = self._idle_streams[priority].pop()
+            except IndexError:
+                stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+                staging = Staging(self.index)
+            try:
+                with stream:
+                    yield staging
+            finally:
+                self._idle_streams[priority].append((stream, staging))
+
+    def compile(self, kernels: Iterable[Kernel]) -> None:
+        def compile_one(kernel: Kernel) -> None:
+            with self._selected():
+                compiled(kernel)
+
+        with ThreadPoolExecutor(min(16, usable_cores()), "gradserve-warm") as threads:
+            list(threads.map(compile_one, kernels))
+
+    def host_memory(self, size: int) -> Array:
+        """Pinned, and not from CuPy's pool, which rounds up to a power of two and has no bound."""
+        with self._selected():
+            memory = cupy.cuda.PinnedMemory(size)
+        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
+
+    def free_memory(self) -> int:
+        with self._selected():
+            return int(cupy.cuda.runtime.memGetInfo()[0])
+
+    def limit_memory(self, size: int) -> None:
+        self._room = size
+        self._count_resident(0)
+
+    def _count_resident(self, size: int) -> None:
+        """The pool may have what the residents leave of the limit."""
+        with self._counting, cupy.cuda.Device(self.index):
+            self._room -= size
+            self._pool.set_limit(max(0, self._room) + POOL_SLACK)
+
+    def held_memory(self) -> int:
+        with self._selected():
+            return int(self._pool.total_bytes())
+
+    def trim_memory(self) -> None:
+        with self._selected():
+            self._pool.free_all_blocks()
+
+    def check(self) -> None:
+        # A fault that spoils the context is the answer to every later call; any other is told once.
+        try:
+            with cupy.cuda.Device(self.index):
+                cupy.cuda.Stream.null.synchronize()
+        except _CUDA_ERRORS as error:
+            raise DeviceLostError(f"the server's GPU has failed: {error}") from error
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        try:
+            with cupy.cuda.Device(self.index):
+                yield
+        except _CUDA_ERRORS as error:
+            if error.status == OUT_OF_MEMORY:
+                raise MemoryError(str(error)) from error
+            self.check()
+            raise
+        except RuntimeError as error:
+            # cuBLAS and Thrust have errors of their own for the same two causes.
+            self.check()
+            if is_out_of_memory(error):
+                raise MemoryError(str(error)) from error
+            raise
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # By name, since naming the class would load cuBLAS, which only matmul needs.
+    if type(error).__name__ == "CUBLASError":
+        return getattr(error, "status", None) in CUBLAS_OUT_OF_MEMORY
+    return "bad_alloc" in str(error) or "cudaErrorMemoryAllocation" in str(error)
+
+
+def _round_trip(job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+    try:
+        marks = [_event()]
+        inputs = {name: _place(array) for name, array in job.inputs.items()}
+        marks.append(_event())
+        results = job.allocate(cupy.empty, {n: a for n, a in outputs.items() if is_cupy(a)})
+        checkpoint()
+        job.run("cuda", inputs, results)
+        marks.append(_event())
+        for name, result in results.items():
+            if result is not outputs[name]:
+                transfer(_address(outputs[name]), _address(result), result.nbytes)
+        marks.append(_event())
+    finally:
+        # After an error too: the caller will reuse memory that a copy may be reading.
+        synchronize()
+    spans = zip(PHASES, pairwise(marks), strict=True)
+    return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in spans}
+
+
+def _address(array: Array) -> Any:
+    return array.data.ptr if is_cupy(array) else array.ctypes.data
+
+
+def _event() -> Any:
+    event = cupy.cuda.Event()
+    event.record()
+    return event
+
+
+def open_gpu(index: int) -> Gpu:
+    """A GPU that has been seen to compile and load a kernel."""
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise DeviceUnavailableError(f"CUDA finds no usable driver or GPU ({error})") from error
+    if index >= count:
+        raise DeviceUnavailableError(f"there is no GPU {index}; CUDA counts {count}, from 0")
+    try:
+        with cupy.cuda.Device(index) as device:
+            if int(device.compute_capability) < OLDEST_ARCHITECTURE:
+                found = f"sm_{device.compute_capability}"
+                raise DeviceUnavailableError(f"GPU {index} is {found}; the least is sm_75")
+            cupy.RawKernel('extern "C" __global__ void probe() {}', "probe").compile()
+    except (RuntimeError, OSError, ImportError) as error:
+        raise DeviceUnavailableError(f"GPU {index} cannot load a kernel ({error})") from error
+    return Gpu(index)
+
+
+def _place(array: Array) -> Array:
+    if isinstance(array, np.ndarray):
+        placed = cupy.empty(array.shape, array.dtype)
+        # Pageable memory is staged before this returns; pinned memory must outlive the copy.
+        host = np.ascontiguousarray(array)
+        transfer(_address(placed), _address(host), host.nbytes)
+        return placed
+    if array.flags.c_contiguous:
+        return array
+    # As integers, a copy needs neither the half-precision headers nor their compile time.
+    bits = array.view(np.uint16) if array.itemsize == 2 else array
+    return cupy.ascontiguousarray(bits).view(array.dtype)

@@ -1,0 +1,99 @@
+"""Describes strided tensors to grid.cuh."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradserve_core.dtypes import MAX_RANK
+from gradserve_kernels.runtime.cuda.launch import VECTOR_BYTES, Kernel, Launch, round_up
+from gradserve_kernels.runtime.lanes import Axis, ceil_div
+
+FLAT_THREADS = 256
+CACHE_LINE = 128
+
+
+class Run(NamedTuple):
+    """A thread's share: `packets` accesses of `width` elements each."""
+
+    width: int
+    packets: int
+
+    def __str__(self) -> str:
+        return f"Run<{self.width}, {self.packets}>"
+
+
+def streaming_run(itemsize: int, vectors: bool) -> Run:
+    """For kernels that keep nothing: 64 bytes a thread, in at most 16 accesses."""
+    return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, min(16, 64 // itemsize))
+
+
+def in_vectors(axes: Sequence[Axis], width: int, start: int = 0) -> list[Axis] | None:
+    """The axes with the innermost counted in vectors, if every vector is whole and aligned."""
+    *outer, inner = axes
+    if inner.stride != 1 or any(n % width for n in (start, inner.size, *(a.stride for a in outer))):
+        return None
+    return [*outer, Axis(inner.size // width, width, inner.other * width)]
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of a `Divisor`, which is exact for numbers below 2^63."""
+    shift = (value - 1).bit_length()
+    magic = (1 << 63 + shift) // value + 1
+    return value, magic - (1 << 64), shift
+
+
+class Grid(NamedTuple):
+    """`axes`, outermost first, with the one at `run_axis` shared out in runs of `packets`."""
+
+    axes: Sequence[Axis]
+    run_axis: int = 0
+    packets: int = 1
+    spacing_multiple: int = 1
+
+    @property
+    def spacing(self) -> int:
+        """The distance, along the run's axis, between a thread's packets."""
+        size = self.axes[self.run_axis].size
+        return min(size, round_up(ceil_div(size, self.packets), self.spacing_multiple))
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.spacing if n == self.run_axis else a.size for n, a in enumerate(self.axes)]
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.sizes)
+
+    def fields(self) -> list[int]:
+        rank, run = len(self.axes), self.axes[self.run_axis]
+        fields = [self.slots, rank, rank - 1 - self.run_axis, *divmod(run.size, self.spacing)]
+        fields += [run.stride * self.spacing, run.other * self.spacing]
+        for size, axis in zip(self.sizes[::-1], self.axes[::-1], strict=True):
+            fields += [*divisor(size), axis.stride, axis.other]
+        return fields + [0] * 5 * (MAX_RANK - rank)
+
+    def launch(self, kernel: Kernel) -> Launch:
+        """With a thread for each slot."""
+        return Launch(kernel, (ceil_div(self.slots, FLAT_THREADS),), (FLAT_THREADS,))
+
+
+def flat_grid(
+    axes: Sequence[Axis],
+    run: Run,
+    itemsize: int,
+    across_lanes: float = 1,
+    multiples: Sequence[int] = (1,) * MAX_RANK,
+) -> Grid:
+    """The grid with the fewest idle threads whose warps still touch whole cache lines.
+
+    `across_lanes` weighs a run along an axis that has an `other` stride, and `multiples` has each
+    axis's `spacing_multiple`. Of equals, the innermost axis keeps a block's work close together.
+    """
+
+    def badness(grid: Grid) -> float:
+        together = math.prod(grid.sizes[grid.run_axis :]) * run.width * itemsize
+        weight = across_lanes if axes[grid.run_axis].other else 1
+        return grid.slots * weight * math.sqrt(max(1, 2 * CACHE_LINE / together))
+
+    grids = (Grid(axes, n, run.packets, multiples[n]) for n in reversed(range(len(axes))))
+    return min(grids, key=badness)

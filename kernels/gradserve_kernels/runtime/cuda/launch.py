@@ -1,0 +1,116 @@
+"""A kernel launch as plain data, so that it can be planned and tested without a GPU."""
+
+from collections.abc import Iterator
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve_kernels.runtime.lanes import ceil_div
+
+WARP = 32
+VECTOR_BYTES = 16
+LEVEL_THREADS = 512
+# The most work that a job queues between two checkpoints, in the units of `Job.work`. It takes
+# 0.5 to 3 ms on an H100. A card with 1/100 of its float64 speed still stops within a second.
+SLICE_WORK = 1 << 32
+# By size: the element type for kernels that only move bits.
+BITS = {2: "short", 4: "int32", 8: "int64", 16: "complex128"}
+HEADERS = Path(__file__).parent
+OPTIONS = ("-std=c++17", f"-I{HEADERS}")
+
+
+class Limits(NamedTuple):
+    """What planning needs to know of a GPU."""
+
+    multiprocessors: int
+    block_threads: int
+    block_depth: int
+    shared_bytes: int
+
+
+class Kernel(NamedTuple):
+    """One instance of a kernel template. `name` is built from fixed tables, never from input."""
+
+    source: Path
+    name: str
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int = 0
+
+
+@cache
+def source_text(source: Path) -> str:
+    # CuPy's disk cache is keyed by this text alone, so it has to change when a header does.
+    headers = b"".join(path.read_bytes() for path in sorted(HEADERS.parents[1].rglob("*.cuh")))
+    return f"{source.read_text()}// headers {sha256(headers).hexdigest()}\n"
+
+
+def int64_struct(*fields: int) -> NDArray[Any]:
+    """A kernel argument for a struct made only of int64s."""
+    return np.array(fields, np.int64).view(_struct_dtype(len(fields)))
+
+
+@cache
+def _struct_dtype(length: int) -> np.dtype[Any]:
+    return np.dtype([("fields", np.int64, (length,))])
+
+
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
+def power_of_two_above(number: int) -> int:
+    """The least power of two that is `number` or more."""
+    return 1 << (number - 1).bit_length()
+
+
+def team_size(wanted: int, columns: int) -> int:
+    """The least size from `wanted` up that team.cuh accepts."""
+    if wanted * columns <= WARP:
+        return power_of_two_above(wanted)
+    return round_up(wanted, WARP // columns)
+
+
+def largest_team(room: int, columns: int) -> int:
+    """The greatest size up to `room` that team.cuh accepts."""
+    if room * columns < WARP:
+        return 1 << room.bit_length() - 1
+    return room - room % (WARP // columns)
+
+
+def team_shared_bytes(block: tuple[int, int, int], value_bytes: int) -> int:
+    """The shared memory that team.cuh needs to exchange values of that size."""
+    columns, team, groups = block
+    return 0 if columns * team <= WARP else columns * team * groups // WARP * columns * value_bytes
+
+
+class Level(NamedTuple):
+    """One level of levels.cuh: `rows` partial results for each lane."""
+
+    rows: int
+    grid: tuple[int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+    def launch(self, kernel: Kernel) -> Launch:
+        return Launch(kernel, self.grid, self.block, self.shared_bytes)
+
+
+def levels(rows: int, lanes: int, value_bytes: int) -> Iterator[Level]:
+    """The levels that join `rows` values of each lane down to one."""
+    while rows > 1:
+        columns = min(8, power_of_two_above(lanes))
+        team = min(LEVEL_THREADS // columns, power_of_two_above(rows))
+        block = (min(WARP, LEVEL_THREADS // team), team, 1)
+        groups = ceil_div(rows, team)
+        grid = (groups * ceil_div(lanes, block[0]),)
+        yield Level(rows, grid, block, team_shared_bytes(block, value_bytes))
+        rows = groups

@@ -1,0 +1,173 @@
+"""Cuts lanes into the tiles of scan_tile.cuh. The tables come from timings on an H100."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gradserve_core.dtypes import DType
+from gradserve_kernels.runtime.cuda.launch import (
+    VECTOR_BYTES,
+    WARP,
+    Limits,
+    largest_team,
+    round_up,
+    team_shared_bytes,
+    team_size,
+)
+from gradserve_kernels.runtime.lanes import Lanes, ceil_div
+
+Access = Literal["VECTORS", "STRIDED", "STAGED"]
+
+USUAL_THREADS = 256
+# By element size. A run of several vectors writes half sectors, so staging wins on longer lanes,
+# unless elements are so small that its instructions are the limit.
+LONGEST_IN_VECTORS = {2: math.inf, 4: 128}
+# By element size: how many neighbouring lanes a warp takes.
+COLUMNS = {2: 32, 4: 32, 8: 16, 16: 8}
+# By access and element size: (run, rounds). A thread holds `run` consecutive elements of each of
+# `rounds` lanes. The last pair is the one for lanes longer than a tile. Staged runs are odd so that
+# a warp's threads fall on different banks of shared memory.
+SHARES: dict[Access, dict[int, list[tuple[int, int]]]] = {
+    "VECTORS": {2: [(8, 2), (16, 1)], 4: [(4, 2), (8, 1)]},
+    "STRIDED": {
+        2: [(2, 8), (4, 4), (8, 2), (16, 1)],
+        4: [(2, 4), (8, 1), (16, 1)],
+        8: [(2, 2), (4, 1), (8, 1)],
+        16: [(2, 2), (4, 1)],
+    },
+    "STAGED": {
+        2: [(3, 6), (5, 4), (9, 2), (17, 1)],
+        4: [(3, 4), (5, 2), (9, 1), (17, 1)],
+        8: [(3, 2), (5, 1), (9, 1)],
+        16: [(3, 1), (5, 1)],
+    },
+}
+
+
+class Tiling(NamedTuple):
+    access: Access
+    share: tuple[int, int]
+    block: tuple[int, int, int]
+    lanes_per_block: int
+    blocks: int
+    tiles: int
+    stage_start: int
+    stage_bytes: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stage_start + 2 * self.stage_bytes
+
+    def spread_blocks(self, lanes: Lanes) -> int:
+        """The size of a grid for `ScanTile::spread`."""
+        return ceil_div(self.tiles * lanes.total, self.lanes_per_block)
+
+    def fields(self, lanes: Lanes, reverse: bool) -> tuple[int, ...]:
+        """The values of scan_tile.cuh's `Lanes`."""
+        cut = (self.lanes_per_block, self.tiles, self.stage_start, self.stage_bytes)
+        return (lanes.total, lanes.length, lanes.stride, reverse, *cut)
+
+
+def tile_type(element: str, access: Access, share: tuple[int, int]) -> str:
+    return f"ScanTile<{element}, {access}, {share[0]}, {share[1]}>"
+
+
+@dataclass(frozen=True)
+class Tiler:
+    """`value_bytes` is the size of what a team scans."""
+
+    lanes: Lanes
+    dtype: DType
+    value_bytes: int
+    limits: Limits
+
+    def choose(self, aligned: bool, spread: bool = False) -> Tiling:
+        """The cheapest tiling that holds lanes whole, or else one that cuts them.
+
+        `aligned` says that all tensors start on a vector boundary; `spread`, that a lane's tiles
+        get a block each.
+        """
+        size, (_, length, stride) = self.dtype.itemsize, self.lanes
+        whole_vectors = aligned and length * size % VECTOR_BYTES == 0
+        access: Access
+        if stride >= (16 if size == 2 else COLUMNS[size]):
+            access, widths = "STRIDED", [COLUMNS[size], COLUMNS[size] // 2]
+        elif stride == 1 and length <= LONGEST_IN_VECTORS.get(size, 0) and whole_vectors:
+            access, widths = "VECTORS", [1]
+        else:
+            access, widths = "STAGED", [stride & -stride]
+        shares = SHARES[access][size]
+        # These thread counts are the launch bounds in scan_tile.cuh.
+        threads = 384 if self.dtype.kind == "c" else 512
+        tilings = [
+            self._tile(access, share, width, threads) for share in shares for width in widths
+        ]
+        whole = [
+            tiling
+            for tiling in tilings
+            if tiling.tiles == 1 and tiling.shared_bytes <= self.limits.shared_bytes
+        ]
+        if whole:
+            return min(whole, key=self._cost_per_lane)
+        # A spread tile must be long enough for its summary to be small beside it.
+        threads = (
+            128 if stride == 1 else 512 if spread and (size, access) == (2, "STRIDED") else 256
+        )
+        return self._tile(access, shares[-1], widths[0], threads, cut=True)
+
+    def _tile(
+        self, access: Access, share: tuple[int, int], columns: int, threads: int, cut: bool = False
+    ) -> Tiling:
+        (run, rounds), (_, length, stride) = share, self.lanes
+        # A staged tile is one stretch of memory, so it takes a slab's lanes together.
+        together = stride if access == "STAGED" else 1
+        room = min(threads, self.limits.block_threads) // round_up(together, columns)
+        tiles = ceil_div(length, largest_team(room, columns) * run)
+        team = team_size(ceil_div(length, tiles * run), columns)
+        if team == 1:
+            columns = WARP
+
+        span, groups = columns * team, ceil_div(together, columns)
+        if not cut:
+            groups *= max(1, min(USUAL_THREADS // span, self.limits.block_depth) // groups)
+        groups = round_up(groups, ceil_div(WARP, span))
+        capacity = columns * groups * rounds
+        per_block = together if cut and access != "STRIDED" else capacity - capacity % together
+
+        block = (columns, team, groups)
+        staged = per_block * min(length, team * run) * self.dtype.itemsize
+        return Tiling(
+            access,
+            share,
+            block,
+            per_block,
+            blocks=ceil_div(self.lanes.total, per_block),
+            tiles=tiles,
+            stage_start=round_up(team_shared_bytes(block, self.value_bytes), VECTOR_BYTES),
+            stage_bytes=round_up(staged, VECTOR_BYTES) + VECTOR_BYTES if access == "STAGED" else 0,
+        )
+
+    def _cost_per_lane(self, tiling: Tiling) -> float:
+        """In instructions, roughly."""
+        (columns, team, groups), (run, rounds) = tiling.block, tiling.share
+        per_element = 16
+        if tiling.access == "STAGED":
+            per_element += 3 * self._bank_conflicts(tiling)
+        elif tiling.access == "STRIDED":
+            per_element += 1024 // (columns * self.dtype.itemsize)
+        scan_steps = (team - 1).bit_length() + columns * team // (4 * WARP)
+        per_thread = 60 + rounds * (20 + per_element * run + 20 * scan_steps)
+        return per_thread * columns * team * groups / tiling.lanes_per_block
+
+    def _bank_conflicts(self, tiling: Tiling) -> int:
+        """The most words that the first warp asks of one bank at once."""
+        (columns, team, _), (_, length, stride) = tiling.block, self.lanes
+        words = set()
+        for thread in range(WARP):
+            rest, column = divmod(thread, columns)
+            group, place = divmod(rest, team)
+            slab, lane = divmod(group * columns + column, stride)
+            offset = (slab * length + place * tiling.share[0]) * stride + lane
+            words.add(offset * self.dtype.itemsize // 4)
+        return max(Counter(word % WARP for word in words).values())

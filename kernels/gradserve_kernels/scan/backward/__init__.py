@@ -1,0 +1,51 @@
+"""The gradient of a cumulative product."""
+
+from typing import NamedTuple
+
+from gradserve_core.checks import check_axis, check_dtypes, check_flag, check_result_shape
+from gradserve_core.dtypes import DTYPES, Tensor, TensorType
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_kernels.runtime.job import Job, Op
+from gradserve_kernels.runtime.lanes import Lanes
+
+
+class Scan(NamedTuple):
+    lanes: Lanes
+    exclusive: bool
+    reverse: bool
+
+
+def cumprod(
+    x: Tensor,
+    out_grad: Tensor,
+    axis: int | None = None,
+    dim: int | None = None,
+    exclusive: bool = False,
+    reverse: bool = False,
+    out: Tensor | None = None,
+) -> Job:
+    """The gradient of a cumulative product along `axis`, which is required (`dim` is a synonym).
+
+    `exclusive` leaves each element out of its own product; `reverse` multiplies from the far end.
+    """
+    dtype = check_dtypes(x, out_grad, DTYPES)
+    check_result_shape("out_grad", out_grad, x.shape)
+    check_result_shape("out", out, x.shape)
+    lanes = Lanes.along(x.shape, one_axis(axis, dim, len(x.shape)))
+    scan = Scan(lanes, check_flag("exclusive", exclusive), check_flag("reverse", reverse))
+    return Job(
+        __name__, scan, {"x": x, "out_grad": out_grad}, {"x_grad": TensorType(x.shape, dtype)}
+    )
+
+
+def one_axis(axis: int | None, dim: int | None, rank: int) -> int:
+    given = {"axis": axis, "dim": dim}
+    axes = {check_axis(name, value, rank) for name, value in given.items() if value is not None}
+    if not axes:
+        raise InvalidArgumentError("axis is required; -1 is the last one", "axis")
+    if len(axes) > 1:
+        raise InvalidArgumentError(f"dim is {dim} but its synonym axis is {axis}; give one", "dim")
+    return axes.pop()
+
+
+OPS = (Op("cumprod", cumprod, DTYPES, {"x": [3, 0, 5, 2], "out_grad": [1, 1, 1, 1], "axis": 0}),)

@@ -1,0 +1,36 @@
+"""The launches of cumprod's gradient, with this family's kernels in their place."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from gradserve_core.dtypes import DType
+from gradserve_kernels.runtime.cuda.launch import Kernel, Limits
+from gradserve_kernels.scan.backward import plan as gradient
+from gradserve_kernels.scan.forward import Scan
+
+SOURCE = Path(__file__).with_name("kernel.cu")
+
+
+@lru_cache(maxsize=1024)
+def plan(scan: Scan, dtype: DType, limits: Limits) -> gradient.Plan:
+    """For buffers that start on a vector boundary."""
+    theirs = gradient.plan(scan.lanes, scan.reverse, dtype, True, limits)
+    return theirs._replace(
+        launches=tuple(n._replace(kernel=_own(n.kernel, scan.monoid)) for n in theirs.launches),
+        join=_own(theirs.join, scan.monoid),
+        to_carries=_own(theirs.to_carries, scan.monoid),
+        scratch=theirs.scratch if theirs.regime == "spread" else (),
+    )
+
+
+def kernels_for(dtype: DType) -> Iterator[Kernel]:
+    """Every kernel that `plan` can choose. As in NumPy, int32 is scanned as int64."""
+    for kernel in gradient.kernels_for(dtype) if dtype != np.int32 else ():
+        yield from (_own(kernel, "Sums"), _own(kernel, "Products"))
+
+
+def _own(kernel: Kernel, monoid: str) -> Kernel:
+    return Kernel(SOURCE, f"{kernel.name.removesuffix('>')}, {monoid}>")

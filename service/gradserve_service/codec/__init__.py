@@ -1,0 +1,1 @@
+"""Reads requests and writes replies, in msgpack and JSON."""

@@ -1,0 +1,31 @@
+"""Turns flags and the environment into settings."""
+
+import os
+from typing import Any
+
+import click
+
+from gradserve_service.config.flags import filled, flags_for
+from gradserve_service.config.settings import Listening, Scaling, Settings
+
+KEYS_VARIABLE = "GRADSERVE_API_KEYS"
+CLUSTER_FLAGS = flags_for(Scaling, Listening, Settings, without=("uds", "tls_client_ca"))
+
+
+def cluster_settings(given: dict[str, Any]) -> tuple[Settings, Listening, Scaling]:
+    return read_settings(given), filled(Listening, given), filled(Scaling, given)
+
+
+def read_settings(given: dict[str, Any]) -> Settings:
+    return filled(Settings, given | {"api_keys": _api_keys()})
+
+
+def _api_keys() -> tuple[str, ...]:
+    """There is no flag for them, since other users can read a command line."""
+    text = os.environ.get(KEYS_VARIABLE, "")
+    keys = tuple(filter(None, map(str.strip, text.split(","))))
+    if text and not keys:
+        raise click.ClickException(f"{KEYS_VARIABLE} is set, but holds no key")
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise click.ClickException(f"{KEYS_VARIABLE} must be printable ASCII keys, between commas")
+    return keys

@@ -1,0 +1,1 @@
+"""Shares out memory, threads and the device among requests."""

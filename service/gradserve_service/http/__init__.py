@@ -1,0 +1,1 @@
+"""Connections, keys and errors, as HTTP has them."""

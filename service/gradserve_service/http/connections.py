@@ -1,0 +1,166 @@
+"""uvicorn's HTTP connection, with what it lacks for long bodies and for idle or silent peers.
+
+By itself uvicorn copies each piece of a body four times, and pauses the socket after each. It
+waits for a request's head, or for a peer to read, however long that takes.
+"""
+
+import asyncio
+import select
+from typing import Any
+
+import httptools
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gradserve_service.http.descriptors import DescriptorReserve, Refusal
+
+# Shared, since each read is parsed before the next one starts.
+_SCRATCH = memoryview(bytearray(128 * 1024))
+LONGEST_HEAD = 64 * 1024
+# POLLRDHUP, which reports a clean close, is Linux-only. Poll always reports resets.
+_HANG_UP = getattr(select, "POLLRDHUP", 0)
+
+
+class _Http(HttpToolsProtocol):
+    # Since the last piece of a body. uvicorn keeps heads and trailers of any length.
+    head_bytes = 0
+    has_advanced = True
+
+    def data_received(self, data: bytes) -> None:
+        """Ignores an offer to switch protocols, as Java and `curl --http2` make.
+
+        The parser stops at such a head and would skip its body, so it gets the head again, plain.
+        """
+        self._unset_keepalive_if_required()
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    break
+                data = self._head_without_upgrade() + data[offer.args[0] :]
+                self.renew_parser()
+            except httptools.HttpParserError:
+                break
+        self.logger.warning(message := "Invalid HTTP request received.")
+        self.send_400_response(message)
+
+    def renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+        fields = [b": ".join(each) for each in self.headers if each[0] != b"upgrade"]
+        return b"\r\n".join([start, *fields, b"", b""])
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self.head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.head_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self.has_advanced = True
+        super().on_response_complete()
+
+    @property
+    def awaits_peer(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
+
+
+class Connection(asyncio.BufferedProtocol):
+    """It holds uvicorn's protocol, because uvloop lends no buffers to a subclass of that."""
+
+    def __init__(self, idle_seconds: float, app_state: dict[str, Any], **arguments: Any) -> None:
+        self._http = _Http(app_state={**app_state, "connection": self}, **arguments)
+        self._idle_seconds = idle_seconds
+        self._rest: memoryview | None = None
+
+    @staticmethod
+    def of(scope: Scope) -> "Connection | None":
+        """None under another server."""
+        connection: Connection | None = scope.get("state", {}).get("connection")
+        return connection
+
+    @property
+    def unfilled(self) -> int:
+        return len(self._rest or ())
+
+    @property
+    def is_lost(self) -> bool:
+        return self._http.transport.is_closing()
+
+    @property
+    def has_hung_up(self) -> bool:
+        """Even if there is a body in front of the hang-up that nothing has read yet."""
+        if self.is_lost:
+            return True
+        watch = select.poll()
+        watch.register(self._http.transport.get_extra_info("socket"), _HANG_UP)
+        return bool(watch.poll(0))
+
+    def divert(self, rest: memoryview) -> None:
+        """Has the body's rest, exactly that long, land in `rest`. `receive` then tells its end."""
+        self._rest = rest
+
+    def abandon_body(self) -> None:
+        """If one is being diverted, the parser has lost count, and the connection must close."""
+        self._rest = None
+
+    def abort(self) -> None:
+        """Closing would wait for the peer to read what is queued."""
+        self._http.transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._rest or _SCRATCH
+
+    def buffer_updated(self, nbytes: int) -> None:
+        http = self._http
+        if self._rest is None:
+            http.head_bytes += nbytes
+            http.data_received(_SCRATCH[:nbytes])  # type: ignore[arg-type]
+            if http.head_bytes > LONGEST_HEAD and not http.transport.is_closing():
+                http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
+            return
+        self._rest = self._rest[nbytes:] or None
+        if self._rest is None:
+            # The old parser is still waiting for the bytes that went past it.
+            http.renew_parser()
+            http.on_message_complete()
+
+    def connection_made(self, transport: Any) -> None:
+        self._http.connection_made(transport)
+        self._look()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._http.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._http.has_advanced = True
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.has_advanced = True
+        self._http.resume_writing()
+
+    def _look(self) -> None:
+        if self._http.awaits_peer and not self._http.has_advanced:
+            self.abort()
+        self._http.has_advanced = False
+        self._timer = self._http.loop.call_later(self._idle_seconds, self._look)
+
+
+def accepted(descriptors: DescriptorReserve, *given: Any, **named: Any) -> asyncio.BaseProtocol:
+    """The protocol for a connection that has just been accepted."""
+    return Connection(*given, **named) if descriptors.has_room() else Refusal(descriptors)

@@ -1,0 +1,139 @@
+"""Streams a request into one buffer and a reply out of its tensors, while the client keeps up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self
+
+import anyio
+import numpy as np
+from starlette.requests import ClientDisconnect
+
+from gradserve.http import wire
+from gradserve_core.errors import MalformedBodyError, StalledError
+from gradserve_service.http.connections import Connection
+from gradserve_service.http.exchange import Exchange
+
+# A socket queues up to 64 KiB without a pause. As a copy, that keeps no reply's buffer alive.
+COPIED_TAIL = 128 * 1024
+LOOK_SECONDS = 0.1
+# A transfer must move this share of itself in each stall's time, which bounds how long it lasts.
+LEAST_SHARE = 64
+
+
+class Transfer:
+    """If the client stalls or drops, this block is cancelled, and raises for the cause."""
+
+    def __init__(self, exchange: Exchange, stall_seconds: float) -> None:
+        self._exchange, self._stall_seconds = exchange, stall_seconds
+        self._connection = Connection.of(exchange.scope)
+        self._loop, self._scope = asyncio.get_running_loop(), anyio.CancelScope()
+        self._watcher: asyncio.Future[Any] | None = None
+        self._awaits_client = self._has_stalled = False
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        self._timer = self._loop.call_later(LOOK_SECONDS, self._look, 0, self._loop.time())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._timer.cancel()
+        self._stop_watching()
+        if self._connection:
+            self._connection.abandon_body()
+        self._scope.__exit__(*exception)
+        if not self._scope.cancelled_caught:
+            return
+        if self._connection and self._exchange.status:
+            self._connection.abort()
+        if not self._has_stalled:
+            raise ClientDisconnect
+        pace = f"under {self._least_bytes:,} bytes in {self._stall_seconds:g} seconds"
+        raise StalledError(f"the body stopped arriving, or came at {pace}")
+
+    async def read(
+        self, length: int, buffer_for: Callable[[int], Awaitable[memoryview]]
+    ) -> memoryview:
+        """`length` is 0 for a chunked body. `buffer_for` may give more than it is asked for."""
+        self._size = length
+        buffer, filled, has_more = await buffer_for(length), 0, True
+        while has_more:
+            self._awaits_client = True
+            message = await self._exchange.receive()
+            self._awaits_client = False
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, has_more = message.get("body", b""), message.get("more_body", False)
+            end = filled + len(chunk)
+            if end > len(buffer):
+                outgrown, buffer = buffer[:filled], await buffer_for(end)
+                await anyio.to_thread.run_sync(np.copyto, np.asarray(buffer[:filled]), outgrown)
+                del outgrown
+            buffer[filled:end], filled = chunk, end
+            if self._connection and has_more and filled < length:
+                self._connection.divert(buffer[filled:length])
+                filled = length
+            self._exchange.received = filled
+        if filled < length:
+            # Under Ray, uvicorn's own parser skips the body of a request that offers an upgrade.
+            raise MalformedBodyError("the body is missing; send HTTP/1.1 with no Upgrade header")
+        return buffer[:filled]
+
+    def watch(self) -> None:
+        """Once the body is read: from now on, notice at once if the client leaves."""
+        if self._watcher is None:
+            self._watcher = asyncio.ensure_future(self._exchange.receive())
+            self._watcher.add_done_callback(self._on_leaving)
+
+    def check_peer(self) -> None:
+        if self._connection and self._connection.has_hung_up:
+            raise ClientDisconnect
+
+    async def write(self, media_type: str, parts: Sequence[Any]) -> None:
+        left = self._size = sum(map(len, parts))
+        send = self._exchange.send
+        headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % left)]
+        self._awaits_client, tail = True, bytearray()
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for piece in wire.slices(parts):
+            if lent := min(len(piece), max(0, left - COPIED_TAIL)):
+                await self._send_piece(piece[:lent])
+            tail += piece[lent:]
+            left -= len(piece)
+        if len(tail) == COPIED_TAIL:
+            await self._send_piece(bytes(tail))
+            tail.clear()
+        self._stop_watching()
+        await send({"type": "http.response.body", "body": bytes(tail)})
+
+    async def _send_piece(self, piece: bytes | memoryview) -> None:
+        await self._exchange.send({"type": "http.response.body", "body": piece, "more_body": True})
+        # uvicorn takes whatever is sent to a client that has left, and says nothing.
+        if (self._watcher and self._watcher.done()) or (
+            self._connection and self._connection.is_lost
+        ):
+            raise ClientDisconnect
+
+    def _on_leaving(self, watcher: object) -> None:
+        self._scope.cancel()
+
+    def _stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._watcher.remove_done_callback(self._on_leaving)
+            self._watcher.cancel()
+
+    @property
+    def _least_bytes(self) -> int:
+        return max(wire.SLICE_BYTES, self._size // LEAST_SHARE)
+
+    def _look(self, mark: int, since: float) -> None:
+        """The client was last seen to keep up at `since`, when `mark` bytes had moved."""
+        connection, now = self._connection, self._loop.time()
+        moved = self._exchange.received + self._exchange.sent
+        moved -= connection.unfilled if connection else 0
+        if moved - mark >= self._least_bytes or not self._awaits_client:
+            mark, since = moved, now
+        self._has_stalled = self._has_stalled or now - since > self._stall_seconds
+        if self._has_stalled or (connection and connection.has_hung_up):
+            self._scope.cancel()
+        self._timer = self._loop.call_later(LOOK_SECONDS, self._look, mark, since)

@@ -1,0 +1,85 @@
+"""JSON Schemas of what the routes take and give."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from gradserve_core.dtypes import MAX_RANK, SPELLINGS
+from gradserve_core.operands import NON_FINITE
+from gradserve_kernels.graph.nodes import Node
+from gradserve_kernels.graph.steps import STEPS
+from gradserve_service.codec.parameters import Parameter, parameters_of
+from gradserve_service.http.problems import Problem
+
+Schema = dict[str, Any]
+
+
+def named(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def any_of(*names: str) -> Schema:
+    return {"anyOf": [named(name) for name in names]}
+
+
+def record(properties: Mapping[str, Schema], *required: str, **more: Any) -> Schema:
+    fixed = {"properties": dict(properties), "required": list(required)}
+    return {"type": "object", **more, **fixed, "additionalProperties": False}
+
+
+def map_of(values: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": values}
+
+
+GIVEN_TENSOR = any_of("Tensor", "Numbers", "Ref")
+RESULT = any_of("Tensor", "Ref")
+
+
+def arguments(parameters: Mapping[str, Parameter], **own: Schema) -> Schema:
+    """`own` has the schemas that a signature cannot tell."""
+    derived = {name: _argument(each) for name, each in parameters.items() if name not in own}
+    required = [*own, *(name for name in derived if parameters[name].required)]
+    return record(own | derived, *required)
+
+
+def shared() -> dict[str, Schema]:
+    numbers = [{"type": "number"}, {"enum": list(NON_FINITE)}]
+    raw_bytes = {"type": "string", "format": "binary", "description": "msgpack's bin."}
+    shape = {"type": "array", "items": {"type": "integer", "minimum": 0}, "maxItems": MAX_RANK}
+    outline: dict[str, Schema] = {"dtype": {"enum": list(SPELLINGS)}, "shape": shape}
+    steps = [
+        arguments(parameters_of(step, keep=False), name={"type": "string"}, op={"const": op})
+        | {"title": op}
+        for op, step in STEPS.items()
+    ]
+    return {
+        "Problem": msgspec.json.schema(Problem)["$defs"]["Problem"],
+        "Numbers": {
+            "description": "A number, or a flat or nested list of them.",
+            "anyOf": [*numbers, {"type": "array", "items": named("Numbers")}],
+        },
+        "Tensor": record(
+            outline | {"data": {"anyOf": [named("Numbers"), raw_bytes]}, "pad": {}},
+            *("dtype", "data"),
+            description="Little-endian and in C order. Bytes need `shape`; `pad` is ignored.",
+        ),
+        "Ref": record(
+            {"ref": {"type": "string"}, **outline, "expires_in": {"type": "number"}},
+            "ref",
+            description="A resident tensor. Each use gives it `expires_in` seconds anew.",
+        ),
+        "Step": {"description": "An operand is an earlier name or a number.", "anyOf": steps},
+    }
+
+
+def _argument(parameter: Parameter) -> Schema:
+    absent = [] if parameter.required else [{"type": "null"}]
+    if parameter.holds_tensors:
+        return {"anyOf": GIVEN_TENSOR["anyOf"] + absent}
+    if parameter.annotation in (Node, Node | None):
+        return {"anyOf": [{"type": "string"}, {"type": "number"}, *absent]}
+    if parameter.annotation == Sequence[Node]:
+        return {"type": "array", "items": {"type": "string"}}
+    schema = msgspec.json.schema(parameter.annotation)
+    return schema if parameter.required else schema | {"default": parameter.default}

@@ -1,0 +1,152 @@
+"""The OpenAPI entries that FastAPI cannot derive, because the tensor routes read raw bodies.
+
+Each route's function gives the arguments of `add_api_route` that document it.
+"""
+
+import inspect
+from typing import Any
+
+from fastapi import FastAPI
+
+from gradserve.http.wire import MSGPACK, PROBLEM
+from gradserve_core import errors
+from gradserve_kernels import graph as graphs
+from gradserve_kernels.runtime.job import Op
+from gradserve_service.codec.encodings import JSON
+from gradserve_service.codec.parameters import parameters_of
+from gradserve_service.http.access import is_open
+from gradserve_service.http.exchange import LONGEST_ID
+from gradserve_service.openapi import schemas
+from gradserve_service.openapi.schemas import GIVEN_TENSOR, RESULT, Schema, map_of, named, record
+from gradserve_service.store import receipts
+
+DESCRIPTION = """Exact gradients from GPU kernels.
+
+Each `POST /grad/{op}` takes one map of arguments and returns one map of gradients, in msgpack or
+JSON. `POST /grad` runs a whole graph, and `/tensors` keeps tensors on the server. Open one below
+and press Execute to run its example.
+
+Send one random `X-Session-ID` with all requests that make or use refs: a cluster routes by it.
+"""
+UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
+_OF_REFS = (errors.UnauthorizedError, errors.UnknownRefError)
+_OF_JOBS = (errors.TooLargeError, errors.InvalidArgumentError, errors.DeadlineExceededError)
+_OF_TRANSFERS = (*_OF_REFS, *_OF_JOBS, *UNAVAILABLE)
+_OF_BODIES = (
+    errors.MalformedBodyError,
+    errors.StalledError,
+    errors.UnsupportedMediaTypeError,
+    errors.StoreFullError,
+)
+_REPLY_HEADERS = {
+    "X-Request-ID": {"description": "The caller's, or a new one.", "schema": {"type": "string"}},
+    "Server-Timing": {"description": "Milliseconds by phase.", "schema": {"type": "string"}},
+    "X-Call-ID": {"description": "The caller's, if one was sent.", "schema": {"type": "string"}},
+    "X-Gradserve-Protocol": {
+        "description": "Higher on a server that can do more.",
+        "schema": {"type": "integer"},
+    },
+}
+_IDEMPOTENCY_KEY = {
+    "name": receipts.HEADER,
+    "in": "header",
+    "description": "Any unique text. A repeat of the request then stores or frees nothing more.",
+    "schema": {"type": "string", "maxLength": LONGEST_ID},
+}
+_GRAPH_EXAMPLE = {
+    "inputs": {"hazard": [0.1, 0.2, 0.5], "cash": [100, 100, 1000]},
+    "steps": [
+        {"name": "stay", "op": "subtract", "x": 1, "y": "hazard"},
+        {"name": "alive", "op": "cumprod", "x": "stay", "axis": 0},
+        {"name": "paid", "op": "multiply", "x": "alive", "y": "cash"},
+        {"name": "value", "op": "sum", "x": "paid"},
+    ],
+    "output": "value",
+    "wrt": ["hazard"],
+}
+
+
+def gradient(op: Op) -> dict[str, Any]:
+    request = schemas.arguments(parameters_of(op.check))
+    reply = record(dict.fromkeys(op.outputs, RESULT), *op.outputs[: len(op.outputs) == 1])
+    about = {"summary": f"{op.name}'s gradient", "description": inspect.getdoc(op.check)}
+    return _post(f"{op.name}_grad", "gradients", request, op.example, reply) | about
+
+
+def graph() -> dict[str, Any]:
+    steps = {"type": "array", "items": named("Step")}
+    request = schemas.arguments(
+        parameters_of(graphs.graph), inputs=map_of(GIVEN_TENSOR), steps=steps
+    )
+    reply = record({"out": RESULT, "grads": map_of(RESULT)}, "grads")
+    about = {
+        "summary": "A graph's value and gradients",
+        "description": inspect.getdoc(graphs.graph),
+    }
+    return _post("graph", "graphs", request, _GRAPH_EXAMPLE, reply) | about
+
+
+def put() -> dict[str, Any]:
+    example = {"dtype": "float32", "shape": [2], "data": [3, 5]}
+    about = {"description": 'Keeps a tensor. `{"ref": ...}` then stands wherever a tensor does.'}
+    return _post("put_tensor", "tensors", GIVEN_TENSOR, example, named("Ref")) | about
+
+
+def get() -> dict[str, Any]:
+    responses = {200: _success(named("Tensor")), **problems(*_OF_TRANSFERS)}
+    return {"tags": ["tensors"], "responses": responses}
+
+
+def delete() -> dict[str, Any]:
+    return {
+        "tags": ["tensors"],
+        "status_code": 204,
+        "responses": problems(*_OF_REFS, errors.InvalidArgumentError),
+        "openapi_extra": {"parameters": [_IDEMPOTENCY_KEY]},
+    }
+
+
+def problems(*kinds: type[errors.GradserveError]) -> dict[int | str, Schema]:
+    """The responses that stand for these errors."""
+    return {
+        status: {
+            "description": " ".join(
+                f"`{k.code}`: {k.__doc__}" for k in kinds if k.status == status
+            ),
+            "content": {PROBLEM: {"schema": named("Problem")}},
+        }
+        for status in sorted({kind.status or 500 for kind in kinds})
+    }
+
+
+def add_shared_parts(app: FastAPI) -> None:
+    """Call it once all routes stand: FastAPI keeps the document that it makes here."""
+    document = app.openapi()
+    key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
+    document["components"]["securitySchemes"] = {"key": key}
+    document["components"]["schemas"] |= schemas.shared()
+    for path, operations in document["paths"].items():
+        for operation in () if is_open(path) else operations.values():
+            operation["security"] = [{"key": []}, {}]
+
+
+def _post(name: str, tag: str, request: Schema, example: object, reply: Schema) -> dict[str, Any]:
+    content = {JSON: {"schema": request, "example": example}, MSGPACK: {"schema": request}}
+    return {
+        "name": name,
+        "tags": [tag],
+        "responses": {200: _success(reply), **problems(*_OF_TRANSFERS, *_OF_BODIES)},
+        "openapi_extra": {
+            "parameters": [_IDEMPOTENCY_KEY],
+            "requestBody": {"required": True, "content": content},
+        },
+    }
+
+
+def _success(reply: Schema) -> Schema:
+    content = {JSON: {"schema": reply}, MSGPACK: {"schema": reply}}
+    return {
+        "description": "In the request's encoding.",
+        "headers": _REPLY_HEADERS,
+        "content": content,
+    }

@@ -1,0 +1,77 @@
+"""Makes a request that stores or frees tensors take effect once, however often it is sent.
+
+A caller names such a request with an `Idempotency-Key`. What the request did is kept as a receipt,
+and a repeat gets the same reply.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+import anyio
+from cachetools import TTLCache
+from xxhash import xxh3_128_digest
+
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_service.http.exchange import LONGEST_ID, Exchange
+
+HEADER = "Idempotency-Key"
+# Each API key's receipts may name this many tensors between them. Past that, its oldest go.
+MOST_TENSORS = 65536
+# Hashing a body this long takes as long as handing it to a thread.
+HASHED_ON_THE_LOOP = 1 << 20
+
+
+class Receipt:
+    """`reply` is None until the request has taken effect. `refs` are the tensors that it made."""
+
+    def __init__(self, request: object = None) -> None:
+        self.request = request
+        self.reply: object = None
+        self.refs: list[str] = []
+
+
+class Receipts:
+    """For the event loop's thread. One API key never sees another's receipts."""
+
+    def __init__(self, seconds: float) -> None:
+        self._by_key: defaultdict[int, TTLCache[str, Receipt]] = defaultdict(
+            lambda: TTLCache(MOST_TENSORS, seconds, getsizeof=_weight)
+        )
+        self._running: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def of(self, exchange: Exchange, body: memoryview) -> AsyncIterator[Receipt]:
+        """Gives the request's receipt, which is kept if the block fills it in."""
+        if not (name := exchange.headers.get(HEADER.lower())):
+            yield Receipt()
+            return
+        if len(name) > LONGEST_ID:
+            raise InvalidArgumentError(f"{HEADER} may have {LONGEST_ID} characters", HEADER)
+        request = (exchange.scope["method"], exchange.scope["path"], await _digest(body))
+        # A repeat may come while the first try is still running, and then waits for its outcome.
+        async with self._running.setdefault((exchange.key, name), asyncio.Lock()):
+            kept = self._by_key[exchange.key]
+            receipt = kept.get(name) or Receipt(request)
+            if receipt.request != request:
+                detail = f"that {HEADER} came with another request; give each request its own"
+                raise InvalidArgumentError(detail, HEADER)
+            yield receipt
+            if receipt.reply is not None:
+                kept[name] = receipt
+
+    def expire(self) -> None:
+        for kept in self._by_key.values():
+            kept.expire()
+
+
+def _weight(receipt: Receipt) -> int:
+    return min(max(1, len(receipt.refs)), MOST_TENSORS)
+
+
+async def _digest(body: memoryview) -> bytes:
+    if len(body) <= HASHED_ON_THE_LOOP:
+        return xxh3_128_digest(body)
+    return await anyio.to_thread.run_sync(xxh3_128_digest, body)

@@ -1,0 +1,151 @@
+"""Resident tensors: on the device, immutable, and private to the key that made them."""
+
+import asyncio
+import secrets
+import threading
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from time import monotonic
+from typing import Any, Self
+
+from gradserve_core.dtypes import NAMES
+from gradserve_core.errors import StoreFullError, UnknownRefError, quote
+from gradserve_kernels.runtime.job import Array, total_bytes
+from gradserve_service.config.settings import Settings
+from gradserve_service.execution.admission import Admission
+
+
+@dataclass
+class _Entry:
+    array: Array
+    key: int
+    last_used: float
+    # How many requests are using it. It does not expire meanwhile.
+    users: int = 0
+
+
+class Store:
+    """A tensor's memory is freed, and counted as free, once no ref and no request has it.
+
+    `check_room` and `add` are for the event loop's thread. The rest is for any.
+    """
+
+    def __init__(self, settings: Settings, admission: Admission) -> None:
+        self._settings, self._admission = settings, admission
+        # The least recently used first.
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+        self._bytes, self._counts = Counter[int](), Counter[int]()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def check_room(self, key: int, tensors: Collection[Array]) -> None:
+        size, settings = total_bytes(tensors), self._settings
+        for name, unit, held, more, most in [
+            ("max_store_bytes", "bytes", self._admission.stored, size, settings.max_store_bytes),
+            ("max_key_bytes", "bytes", self._bytes[key], size, settings.max_key_bytes),
+            ("max_key_refs", "refs", self._counts[key], len(tensors), settings.max_key_refs),
+        ]:
+            if held + more > most:
+                detail = f"{held:,} {unit} are kept, and {more:,} more would pass {name}, {most:,}"
+                raise StoreFullError(f"{detail}; free what you no longer need")
+
+    def add(self, key: int, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Keeps all or none. Returns what the caller is told of each."""
+        self.check_room(key, arrays.values())
+        loop, described = asyncio.get_running_loop(), {}
+        for name, array in arrays.items():
+            ref = secrets.token_hex(16)
+            self._count(key, array.nbytes, 1)
+            uncount = partial(self._count, key, -array.nbytes, -1)
+            weakref.finalize(array, partial(loop.call_soon_threadsafe, uncount)).atexit = False
+            with self._lock:
+                self._entries[ref] = _Entry(array, key, monotonic())
+            outline = {"dtype": NAMES[array.dtype], "shape": array.shape}
+            described[name] = {"ref": ref, **outline, "expires_in": self._settings.ttl_seconds}
+        return described
+
+    def begin_use(self, key: int, ref: str, field: str | None) -> Array:
+        with self._lock:
+            entry = self._find(key, ref, field)
+            entry.users += 1
+            return entry.array
+
+    def end_use(self, ref: str) -> None:
+        with self._lock:
+            if entry := self._entries.get(ref):
+                entry.users -= 1
+                entry.last_used = monotonic()
+                self._entries.move_to_end(ref)
+
+    def remove(self, key: int, ref: str) -> None:
+        """Freeing may wait for the GPU, so this and `expire` do it outside the lock."""
+        with self._lock:
+            entry = self._find(key, ref, None)
+            del self._entries[ref]
+        del entry
+
+    def expire(self) -> None:
+        with self._lock:
+            old = takewhile(lambda item: self._is_old(item[1]), self._entries.items())
+            expired = [self._entries.pop(ref) for ref, entry in list(old) if not entry.users]
+        del expired
+
+    def _find(self, key: int, ref: str, field: str | None) -> _Entry:
+        entry = self._entries.get(ref)
+        if entry is None or entry.key != key or (self._is_old(entry) and not entry.users):
+            raise UnknownRefError(
+                f"the server does not hold {field or 'the tensor'}, ref {quote(ref)}: it was "
+                f"freed, went unused for {self._settings.ttl_seconds:g} seconds, was made with "
+                "another key, or was lost when a server ended; put it again. In a cluster, a "
+                "request's refs must also all come from its own X-Session-ID, or one client",
+                field,
+            )
+        return entry
+
+    def _is_old(self, entry: _Entry) -> bool:
+        return monotonic() - entry.last_used > self._settings.ttl_seconds
+
+    def _count(self, key: int, size: int, count: int) -> None:
+        self._bytes[key] += size
+        self._counts[key] += count
+        self._admission.stored += size
+        if size < 0:
+            self._admission.serve_queue()
+
+
+class Lease:
+    """A request's use of resident tensors. Their time to live starts anew when the block ends."""
+
+    def __init__(self, store: Store, key: int) -> None:
+        self._store, self._key = store, key
+        self._refs: list[str] = []
+        self._has_ended = False
+
+    def use(self, ref: str, field: str | None = None) -> Array:
+        array = self._store.begin_use(self._key, ref, field)
+        self._refs.append(ref)
+        if self._has_ended:
+            # The request was cancelled while another thread was still checking it.
+            self.__exit__()
+        return array
+
+    def renew(self, refs: Iterable[str]) -> None:
+        for ref in refs:
+            with suppress(UnknownRefError):
+                self.use(ref)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._has_ended = True
+        with suppress(IndexError):
+            while True:
+                self._store.end_use(self._refs.pop())

@@ -1,0 +1,160 @@
+"""Launch planning and compilation, which need no GPU."""
+
+import math
+import re
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import regimes
+from accuracy import DTYPES
+from gradserve_kernels.index.set_value_backward import Assignment
+from gradserve_kernels.index.set_value_backward import plan as set_value
+from gradserve_kernels.reduce.backward import plan as reduce
+from gradserve_kernels.reduce.forward import plan as fold
+from gradserve_kernels.runtime.cuda.grid import divisor
+from gradserve_kernels.runtime.cuda.launch import OPTIONS, source_text
+from gradserve_kernels.runtime.cuda.reduce_tiling import summary_size
+from gradserve_kernels.runtime.lanes import Lanes, reducing, strides_of
+from gradserve_kernels.scan.backward import plan as cumprod
+from gradserve_kernels.scan.forward import plan as scan
+from regimes import ALL_KERNELS, H100, T4
+
+# CuPy adds these to ours whenever it compiles.
+CUPY_OPTIONS = ("--device-as-default-execution-space", "-ftz=true")
+
+
+def sizes(bits):
+    return st.integers(0, bits).flatmap(lambda top: st.integers(2**top // 2 + 1, 2**top))
+
+
+def assert_launchable(launch, limits):
+    assert launch.kernel in ALL_KERNELS
+    assert math.prod(launch.block) % 32 == 0
+    assert math.prod(launch.block) <= limits.block_threads
+    assert (*launch.block, 1, 1)[2] <= limits.block_depth
+    assert 0 < launch.grid[0] < 2**31
+    assert 0 < (*launch.grid, 1)[1] < 2**16
+    assert launch.shared_bytes <= limits.shared_bytes
+
+
+@settings(max_examples=1500)
+@given(
+    lanes=st.builds(Lanes, sizes(12), sizes(24), sizes(12)).filter(lambda n: math.prod(n) < 2**36),
+    dtype=st.sampled_from(DTYPES).map(np.dtype),
+    aligned=st.booleans(),
+    limits=st.sampled_from([H100, T4]),
+)
+def test_cumprod_plans_fit_the_device_with_under_5_percent_scratch(lanes, dtype, aligned, limits):
+    plan = cumprod.plan(lanes, False, dtype, aligned, limits)
+    for launch in regimes.cumprod_launches(plan):
+        assert_launchable(launch, limits)
+    bounds = {"whole": 384 if dtype.kind == "c" else 512, "walk": 256}
+    most_threads = bounds.get(plan.regime, 512 if dtype.itemsize == 2 else 256)
+    assert math.prod(plan.tiling.block) <= most_threads
+    assert sum(plan.scratch) < 0.05 * math.prod(lanes) * dtype.itemsize
+
+
+@settings(max_examples=1500)
+@given(
+    shape=st.lists(sizes(14), min_size=1, max_size=5).filter(lambda n: math.prod(n) < 2**35),
+    dtype=st.sampled_from(["bfloat16", "float32", "float64", "complex64", "complex128"]),
+    aligned=st.booleans(),
+    limits=st.sampled_from([H100, T4]),
+    data=st.data(),
+)
+def test_other_plans_fit_the_device(shape, dtype, aligned, limits, data):
+    axes = data.draw(st.sets(st.sampled_from(range(len(shape))), min_size=1))
+    value_shape = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    launches = regimes.set_value_launches(shape, ..., value_shape, dtype, aligned, limits)
+    for rule in ("Mean", "Prod"):
+        launches += regimes.reduction_launches(rule, shape, axes, dtype, aligned, limits)
+    for launch in launches:
+        assert_launchable(launch, limits)
+
+
+@given(value=sizes(62), number=st.integers(0, 2**63 - 1))
+def test_division_by_multiplying_is_exact(value, number):
+    _, magic, shift = divisor(value)
+    assert -(2**63) <= magic < 0
+    for near in (number, max(0, number - number % value - 1), number - number % value):
+        assert 2 * near * (magic % 2**64) >> 64 + shift == near // value
+
+
+def compiler_log(text, architecture, *names):
+    if sys.platform == "darwin":
+        pytest.skip("NVRTC has no macOS build")
+    import cupy  # noqa: F401 - it finds the NVRTC library
+    from cupy_backends.cuda.libs import nvrtc
+
+    if architecture not in nvrtc.getSupportedArchs():
+        pytest.skip(f"this NVRTC is older than sm_{architecture}")
+    program = nvrtc.createProgram(text, "kernel.cu", [], [])
+    try:
+        for name in names:
+            nvrtc.addNameExpression(program, name)
+        nvrtc.compileProgram(program, [*OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}"])
+        return nvrtc.getProgramLog(program).strip("\0\n ")
+    except nvrtc.NVRTCError:
+        return f"{names} failed: {nvrtc.getProgramLog(program)}"
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def family_of(kernel):
+    return kernel.source.parent.as_posix().rpartition("gradserve_kernels/")[2]
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize("family", sorted({family_of(kernel) for kernel in ALL_KERNELS}))
+def test_kernels_compile(family, architecture):
+    """All for the oldest GPU. Only ptx.cuh differs on later ones; 16-bit types use all of it."""
+    chosen = sorted(
+        kernel
+        for kernel in ALL_KERNELS
+        if family_of(kernel) == family
+        and (architecture == 75 or re.search("bfloat16|short|run_program|gather", kernel.name))
+    )
+    names = [kernel.name for kernel in chosen]
+    text = source_text(chosen[0].source)
+    # The first use loads NVRTC, which is not safe from several threads at once.
+    assert compiler_log(text, architecture) == ""
+    with ThreadPoolExecutor(4) as pool:
+        logs = pool.map(lambda part: compiler_log(text, architecture, *names[part::4]), range(4))
+    assert list(logs) == [""] * 4
+
+
+def test_plans_leave_room_for_the_structs_that_kernels_store():
+    claims = defaultdict(list)
+    for dtype in map(np.dtype, DTYPES):
+        claims[cumprod.SOURCE].append((f"Span<Wide<{dtype}>>", cumprod.span_size(dtype)))
+        claims[scan.SOURCE].append((f"Products::Monoid<{dtype}>", cumprod.span_size(dtype)))
+        for source, rules in {reduce.SOURCE: reduce.SUMMED_RULES, fold.SOURCE: fold.RULES}.items():
+            for name in (name for name, dtypes in rules.items() if dtype in dtypes):
+                claims[source].append((f"Summary<{name}<{dtype}>>", summary_size(name, dtype)))
+    for source, sizes in claims.items():
+        checks = "".join(f"static_assert(sizeof({kind}) <= {size});\n" for kind, size in sizes)
+        assert compiler_log(source_text(source) + checks, 75) == ""
+
+
+@settings(max_examples=1500)
+@given(
+    shape=st.lists(sizes(14), min_size=1, max_size=5).filter(lambda n: math.prod(n) < 2**35),
+    dtype=st.sampled_from(["bfloat16", "float32", "float64", "complex128"]).map(np.dtype),
+    data=st.data(),
+)
+def test_a_jobs_claim_covers_its_scratch(shape, dtype, data):
+    shape, axes = tuple(shape), data.draw(st.sets(st.sampled_from(range(len(shape))), min_size=1))
+    size = math.prod(shape) * dtype.itemsize
+    merged = reducing(shape, strides_of(shape), axes)
+    whole = Assignment(shape, tuple(map(range, shape)), tuple(axes))
+    for plan, tensors in [
+        (reduce.plan("Prod", merged, dtype, True, H100), 2 * size),
+        (set_value.plan_gathering(whole, dtype, True, H100)[1], size),
+    ]:
+        assert sum(plan.cut.scratch if plan.cut else ()) <= tensors // 8 + 4096

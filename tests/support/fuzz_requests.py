@@ -1,0 +1,129 @@
+"""Fuzzes the whole request path in process. Arguments are libFuzzer's, as in -runs=100000."""
+
+import asyncio
+import json
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+import msgpack
+import numpy as np
+
+# Numba reads its kernels' bytecode, so that must stay as it is.
+NUMBA = ["gradserve_kernels.runtime.cpu.numeric", "gradserve_kernels.scan.backward.cpu"]
+NUMBA += ["gradserve_kernels.scan.forward.cpu"]
+PACKAGES = ["gradserve", "gradserve_core", "gradserve_kernels", "gradserve_service"]
+with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
+    from gradserve_core.dtypes import DTYPES, SPELLINGS
+    from gradserve_kernels.warming import warm
+    from gradserve_service.app import create_app
+    from gradserve_service.config.settings import Settings
+    from gradserve_service.service import Service
+
+    service = Service(
+        Settings("cpu", max_host_bytes=2**24, max_device_bytes=2**24, ttl_seconds=1e-9)
+    )
+    warm(service.device, DTYPES)
+
+app, loop = create_app(service), asyncio.new_event_loop()
+service.lifecycle.is_warm = True
+BODIES = {
+    path: operations["post"]["requestBody"]["content"]["application/json"]
+    for path, operations in app.openapi()["paths"].items()
+    if "post" in operations
+}
+PATHS = [*BODIES, *["/grad"] * 8]
+STEPS = app.openapi()["components"]["schemas"]["Step"]["anyOf"]
+EDGES = [None, True, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -0.0, "NaN", "Infinity", "", {}]
+
+
+def value(source, depth=0):
+    kind = source.ConsumeIntInRange(0, 6 if depth < 4 else 3)
+    if kind < 2:
+        return source.ConsumeIntInRange(-4, 6)
+    if kind == 2:
+        return source.PickValueInList([*EDGES, "x", "value", "full", "<f2", "<c8", "<i4"])
+    if kind == 3:
+        return source.ConsumeFloat()
+    if kind < 6:
+        return [value(source, depth + 1) for _ in range(source.ConsumeIntInRange(0, 4))]
+    return tensor(source)
+
+
+def tensor(source):
+    name = source.PickValueInList(list(SPELLINGS))
+    shape = source.ConsumeIntListInRange(source.ConsumeIntInRange(0, 3), 0, 3)
+    size = int(np.prod(shape)) * SPELLINGS[name].itemsize
+    return {"dtype": name, "shape": shape, "data": source.ConsumeBytes(size).ljust(size, b"\1")}
+
+
+def random_graph(source):
+    names = ["a", "b", "c"]
+    request = {"inputs": {name: tensor(source) for name in names}, "steps": []}
+    for number in range(source.ConsumeIntInRange(1, 4)):
+        schema = source.PickValueInList(STEPS)
+        step = {"name": f"s{number}", "op": schema["title"]}
+        for key, described in list(schema["properties"].items())[2:]:
+            is_operand = {"type": "string"} in described.get("anyOf", ())
+            if key in schema["required"] or source.ConsumeProbability() < 0.3:
+                is_name = is_operand and source.ConsumeProbability() < 0.9
+                step[key] = source.PickValueInList(names) if is_name else value(source)
+        if step["op"] == "concatenate":
+            step["x"] = [source.PickValueInList(names) for _ in "ab"]
+        request["steps"].append(step)
+        names.append(step["name"])
+    request["steps"].append({"name": "all", "op": "sum", "x": names[-1]})
+    return request | {"output": "all", "wrt": names[: source.ConsumeIntInRange(0, 3)]}
+
+
+def changed_example(source, described):
+    """Raw bytes seldom get past the decoder; these reach the checks and the kernels."""
+    arguments = dict(described["example"])
+    if "steps" in arguments and "inputs" in arguments and source.ConsumeBool():
+        return msgpack.packb(random_graph(source))
+    if "properties" not in described["schema"]:
+        return msgpack.packb(value(source))
+    for _ in range(source.ConsumeIntInRange(0, 4)):
+        arguments[source.PickValueInList(list(described["schema"]["properties"]))] = value(source)
+    return msgpack.packb(arguments)
+
+
+async def status_of(path, media_type, body):
+    headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(body))]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+    received, sent = asyncio.Queue(), asyncio.Queue()
+    received.put_nowait({"type": "http.request", "body": body})
+    await app(scope | {"headers": headers}, received.get, sent.put)
+    return sent.get_nowait()["status"]
+
+
+def one_input(data):
+    if len(data) < 2:
+        return
+    path, mode, body = PATHS[data[0] % len(PATHS)], data[1] % 3, data[2:]
+    if mode == 2:
+        body = changed_example(atheris.FuzzedDataProvider(body), BODIES[path])
+    media_type = b"application/json" if mode == 1 else b"application/msgpack"
+    status = loop.run_until_complete(status_of(path, media_type, body))
+    assert status < 500, (path, body)
+    service.store.expire()
+    assert (service.admission.in_flight, *service.admission.claimed) == (0, 0, 0)
+
+
+def main():
+    logging.basicConfig(level=logging.ERROR)
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, described in enumerate(BODIES.values()):
+            example = described["example"]
+            seeds = [msgpack.packb(example), json.dumps(example).encode(), bytes(range(64))]
+            for mode, seed in enumerate(seeds):
+                Path(corpus, f"{number}-{mode}").write_bytes(bytes([number, mode]) + seed)
+        limits = ["-rss_limit_mb=1024", "-timeout=20", "-max_len=8192"]
+        atheris.Setup([sys.argv[0], corpus, *limits, *sys.argv[1:]], one_input)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
