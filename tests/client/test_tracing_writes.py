@@ -62,6 +62,8 @@ def write(rng, target, amount):
         case 4:
             np.clip(target, amount - 0.123, None, out=target)
         case 5:
+            # NumPy 2.2's cumsum writes into a read-only array, which this addition refuses.
+            target += 0
             np.cumsum(target * amount, 0, out=target)
     return target
 

@@ -46,7 +46,7 @@ def index(text: str) -> Any:
             return entry(tree.slice)
     except (SyntaxError, ValueError):
         pass
-    raise ValueError(f"{text!r} is not an index such as '::2, None, 3'")
+    raise click.BadParameter(f"{text!r} is not an index such as '::2, None, 3'")
 
 
 _KINDS: dict[str, tuple[Any, str]] = {
