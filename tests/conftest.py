@@ -1,7 +1,5 @@
 """Tests that take `device` run once on the CPU and once on CUDA, which skips without a GPU."""
 
-import locale
-
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,14 +19,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def _keep_the_locale():
-    """Compiling with CUDA 12.0 sets the C locale, in which the manual could not be read."""
-    before = locale.setlocale(locale.LC_CTYPE)
-    yield
-    locale.setlocale(locale.LC_CTYPE, before)
 
 
 def pytest_addoption(parser):

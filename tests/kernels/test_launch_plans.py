@@ -86,7 +86,13 @@ def test_division_by_multiplying_is_exact(value, number):
         assert 2 * near * (magic % 2**64) >> 64 + shift == near // value
 
 
-def compiler_log(text, architecture, *names):
+def compiler_log(*arguments):
+    # CUDA 12.0's compiler leaves its thread in the C locale, in which the manual cannot be read.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_compiler_log, *arguments).result()
+
+
+def _compiler_log(text, architecture, *names):
     if sys.platform == "darwin":
         pytest.skip("NVRTC has no macOS build")
     import cupy  # noqa: F401 - it finds the NVRTC library

@@ -1,5 +1,5 @@
 // Gradients of reductions: summarise each lane, then turn each element into its gradient.
-#include "../ops/reduce/rules.cuh"
+#include "../../reduce/backward/rules.cuh"
 #include "scan_tile.cuh"
 
 // Lanes that fit on the chip: each element is read once.
