@@ -63,10 +63,9 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: refuse_unrouted},
     )
-    shortcuts, metrics = add_tensor_routes(app, service), Metrics(service)
-    app.add_middleware(
-        Gate, Keys(service.settings.api_keys), metrics, shortcuts, service.descriptors
-    )
+    add_tensor_routes(app, service)
+    metrics = Metrics(service)
+    app.add_middleware(Gate, Keys(service.settings.api_keys), metrics, service.descriptors)
     _add_service_routes(app, service, metrics)
     _add_docs_page(app)
     spec.add_shared_parts(app)

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TypeAlias
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,25 +15,20 @@ from gradserve_service.http.problems import problem_response
 from gradserve_service.logs import log
 from gradserve_service.metrics import Metrics
 
-Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
-
 # Probes and scrapes come every few seconds, and would bury the rest of the log.
 _QUIET_ROUTES = {"live", "ready", "metrics"}
 
 
 class Gate:
-    """`shortcuts` answer POSTs by path. FastAPI's routing would take a third of a small call."""
-
     def __init__(
         self,
         app: ASGIApp,
         keys: Keys,
         metrics: Metrics,
-        shortcuts: Mapping[str, Handler],
         descriptors: DescriptorReserve,
     ) -> None:
         self._descriptors = descriptors
-        self._app, self._keys, self._metrics, self._shortcuts = app, keys, metrics, shortcuts
+        self._app, self._keys, self._metrics = app, keys, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -62,9 +55,6 @@ class Gate:
         scope = exchange.scope
         if not is_open(scope["path"]):
             exchange.key = self._keys.identify(exchange.headers.get("authorization"))
-        if scope["method"] == "POST" and (handler := self._shortcuts.get(scope["path"])):
-            await handler(exchange)
-            return
         inner = {**scope, "exchange": exchange}
         try:
             await self._app(inner, exchange.receive, exchange.send)

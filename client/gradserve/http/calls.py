@@ -73,7 +73,7 @@ class Reply:
 
     def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
         self._call, self._status = call, response.status_code
-        self._headers = headers = dict(response.headers.items())
+        self._headers = headers = _by_name(response.headers.raw)
         self._tensors: Any = None
         self._text = bytearray()
         self._reader = None
@@ -164,6 +164,15 @@ class Reply:
         seconds = _seconds_to_wait(self._headers)
         error.retry_after = seconds and min(seconds, LONGEST_RETRY_AFTER)
         return error
+
+
+def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    """httpx's own mapping of headers would take a twentieth of a small call."""
+    found: dict[str, str] = {}
+    for raw_name, raw_value in fields:
+        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
+        found[name] = f"{found[name]}, {value}" if name in found else value
+    return found
 
 
 def _whole_number(text: str) -> int | None:

@@ -78,6 +78,20 @@ class _Http(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
 
 
+class _HeadHolder:
+    """Stands in for a transport, so that a reply's head and body leave in one system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.close = transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+
 class Connection(asyncio.BufferedProtocol):
     """It holds uvicorn's protocol, because uvloop lends no buffers to a subclass of that."""
 
@@ -112,6 +126,12 @@ class Connection(asyncio.BufferedProtocol):
     def divert(self, rest: memoryview) -> None:
         """Has the body's rest, exactly that long, land in `rest`. `receive` then tells its end."""
         self._rest = rest
+
+    def join_head_and_body(self) -> None:
+        """For a reply whose body will come as one message that is not empty."""
+        # If further requests wait on this connection, `cycle` is the last one's.
+        if not self._http.pipeline:
+            self._http.cycle.transport = _HeadHolder(self._http.transport)  # type: ignore[assignment]
 
     def abandon_body(self) -> None:
         """If one is being diverted, the parser has lost count, and the connection must close."""
