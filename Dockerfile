@@ -4,6 +4,7 @@ FROM python:3.12-slim AS cpu
 WORKDIR /opt/gradserve
 COPY pyproject.toml README.md ./
 COPY client client
+COPY compiler compiler
 COPY core core
 COPY kernels kernels
 COPY service service

@@ -13,8 +13,8 @@ from benchmarks.wire import durations
 from examples.fit_book import book
 from gradserve import Client
 from gradserve_kernels.devices import open_device
-from gradserve_kernels.graph import graph
 from servers import running_server
+from traced_jobs import graph
 
 SHAPE = (100_000, 360)
 STEPS = {

@@ -33,7 +33,7 @@ def runaway_bodies(device):
     side, row = (16384, 2**27) if device == "cuda" else (4096, 2**24)
     return {
         "a broadcasting slip": runaways.body_of(
-            lambda *given: sum(runaways.slip(*given) for _ in range(20)),
+            lambda w, x, y: sum(runaways.slip(w, x + n, y) for n in range(20)),
             np.array(1, "f4"),
             *runaways.operands(10**6),
         ),

@@ -2,6 +2,7 @@
 
 from gradserve.clients import AsyncClient, Client
 from gradserve.handles import Handle
+from gradserve.transformations import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp, vmap
 from gradserve_core.errors import (
     BusyError,
     DeadlineExceededError,
@@ -41,4 +42,12 @@ __all__ = [
     "UnknownOpError",
     "UnknownRefError",
     "UnsupportedMediaTypeError",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "value_and_grad",
+    "vjp",
+    "vmap",
 ]

@@ -1,16 +1,27 @@
 """What a graph can do and NumPy has no function for. They work on plain arrays too."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gradserve.tracing import reductions, shapes
-from gradserve.tracing.steps import elementwise, lift, step
+from gradserve.tracing.steps import elementwise, lift, operands, step
 from gradserve.tracing.values import Symbolic, Traced
 from gradserve_core.dtypes import promote
+from gradserve_core.primitives import formulas
 
-__all__ = ["cumprod", "cumsum", "logsumexp", "set_value", "sigmoid", "softmax", "topk"]
+__all__ = [
+    "cumprod",
+    "cumsum",
+    "linear_recurrence",
+    "logsumexp",
+    "set_value",
+    "sigmoid",
+    "softmax",
+    "topk",
+]
 
 
 def cumprod(x: Any, axis: int | None, *, exclusive: bool = False, reverse: bool = False) -> Any:
@@ -21,6 +32,21 @@ def cumprod(x: Any, axis: int | None, *, exclusive: bool = False, reverse: bool 
 def cumsum(x: Any, axis: int | None, *, exclusive: bool = False, reverse: bool = False) -> Any:
     """`exclusive` leaves each element out of its own sum; `reverse` starts from the far end."""
     return _scan("cumsum", 0, x, axis, exclusive, reverse)
+
+
+def linear_recurrence(a: Any, b: Any, axis: int, reverse: bool = False) -> Any:
+    """`h[i] = a[i] * h[i - 1] + b[i]` along the axis, from an h of 0. a and b broadcast."""
+    shape = np.broadcast_shapes(np.shape(a), np.shape(b))
+    axis = normalize_axis_index(axis, len(shape))
+    if isinstance(a, Symbolic) or isinstance(b, Symbolic):
+        given = dict(zip("ab", operands(a, b)[0], strict=True))
+        return step("linear_recurrence", given, axis=axis, reverse=reverse)
+    dtype = promote(*(x if type(x) in (int, float) else np.asarray(x).dtype for x in (a, b)), 1.0)
+    result = np.array(np.broadcast_to(b, shape), np.promote_types(dtype, "f8"))
+    rows, factors = (np.moveaxis(x, axis, 0) for x in (result, np.broadcast_to(a, shape)))
+    for before, at in pairwise(range(len(rows))[:: -1 if reverse else 1]):
+        rows[at] += formulas.absorbing_multiply(factors[at].astype(rows.dtype), rows[before])
+    return result.astype(dtype)
 
 
 def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -36,17 +62,15 @@ def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`, without overflow."""
     if isinstance(x, Symbolic):
-        return elementwise("sigmoid", x, floating=True)
-    x = _floating(x)
-    small = np.exp(np.where(x.real < 0, x, -x))
-    return np.where(x.real < 0, small, 1) / (1 + small)
+        return elementwise("sigmoid", x)
+    return formulas.sigmoid(_floating(x))
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
     """`exp(x) / sum(exp(x))` along the axis, without overflow."""
     if isinstance(x, Symbolic):
         axis = normalize_axis_index(axis, x.ndim)
-        return step("softmax", x.shape, promote(x.dtype, 1.0), x=lift(x), axis=axis)
+        return step("softmax", {"x": lift(x)}, axis=axis)
     weights = np.exp(_floating(x) - np.max(_floating(x), axis, keepdims=True))
     return weights / weights.sum(axis, keepdims=True)
 
@@ -56,9 +80,8 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, 
     shape, axis = list(np.shape(x)), normalize_axis_index(axis, np.ndim(x))
     if not 0 <= k <= (length := shape[axis]):
         raise ValueError(f"k must be from 0 to {length}, the length of axis {axis}, not {k}")
-    shape[axis] = k
     if isinstance(x, Symbolic):
-        values = step("topk", tuple(shape), x.dtype, x=lift(x), k=k, axis=axis, largest=largest)
+        values = step("topk", {"x": lift(x)}, k=k, axis=axis, largest=largest)
         name = f"{values.name}.indices"
         return values, Traced(values.trace, name, values.shape, np.dtype("i8"))
     order = np.argsort(np.flip(x, axis) if largest else x, axis, stable=True)

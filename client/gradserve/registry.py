@@ -22,7 +22,7 @@ class Findable:
 def find(key: int) -> Any:
     if key == IN_PROCESS:
         # Late, since a thin install cannot run the kernels.
-        return import_module("gradserve_kernels.in_process").ENGINE
+        return import_module("gradserve_compiler.in_process").ENGINE
     if (found := _objects.get(key)) is None:
         raise GradserveError("the client or a handle that this program was compiled with is gone")
     return found

@@ -3,15 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
+from itertools import compress
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
+from gradserve.graph_requests import GraphRequest, differentiate
 from gradserve.handles import Handle
 from gradserve.http.calls import Call, unique_id
 from gradserve.http.wire import Body
 from gradserve.registry import Findable
-from gradserve.tracing.capture import Graph, capture, keeping_symbolic
+from gradserve.tracing import trees
+from gradserve.tracing.capture import Output, capture, capture_run, keeping_symbolic
+from gradserve_core.checks import check_result_shape
+from gradserve_core.dtypes import has_gradient
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.gradients import Gradient, Gradients, OpArguments, Pair
 from gradserve_core.operands import as_arrays, check_writable
@@ -36,21 +41,47 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         (array,) = _arrays({"tensor": tensor}).values()
         return cast(Kept, self._post("tensors", array, [array], keep=True))
 
+    def run(self, function: Callable[..., Any], *arguments: Any, keep: Any = False) -> Any:
+        """`function(*arguments)`, traced and then computed by the server in one request.
+
+        Its arguments and its result are trees. `keep` makes handles of all results, or of some, as
+        in `keep=(True, False)`. Inside the function, gradserve's grad, vmap and the like work.
+        """
+        graph, kept = capture_run(function, arguments, keep)
+        outputs = {str(number): each.name for number, each in enumerate(graph.value.outputs)}
+        request = {"inputs": graph.inputs, "steps": graph.steps, "outputs": outputs}
+
+        def pick(reply: Any) -> Any:
+            return graph.value.filled(map(reply["outputs"].__getitem__, outputs))
+
+        return self._post_graph("run", request | {"keep": list(compress(outputs, kept))}, pick)
+
     def value_and_grad(
-        self, function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep: bool = False
+        self,
+        function: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        *,
+        keep: bool = False,
     ) -> Callable[..., Any]:
         """A function that gives `function`'s 0-d value and its gradient, in one request.
 
-        `function` is plain NumPy, and is traced anew at each call. For several `argnums` the
-        gradient is a tuple. With `keep` the results are handles.
+        `function` is plain NumPy, and is traced anew at each call. The gradient has its argument's
+        tree, and for several `argnums` it is a tuple. With `has_aux`, `function` returns
+        `(value, aux)`, and so does this in the value's place. With `keep` the results are handles.
         """
-        return self._differentiated(function, argnums, keep, with_value=True)
+        return self._differentiated(function, argnums, has_aux, keep, with_value=True)
 
     def grad(
-        self, function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, keep: bool = False
+        self,
+        function: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        has_aux: bool = False,
+        *,
+        keep: bool = False,
     ) -> Callable[..., Any]:
-        """`value_and_grad` without the value, and without the work that only it needs."""
-        return self._differentiated(function, argnums, keep, with_value=False)
+        """`value_and_grad` without the value. With `has_aux` it gives `(gradient, aux)`."""
+        return self._differentiated(function, argnums, has_aux, keep, with_value=False)
 
     def vjp(
         self,
@@ -58,67 +89,66 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         *arguments: Any,
         argnums: int | Sequence[int] | None = None,
         keep: bool = False,
+        has_aux: bool = False,
     ) -> Any:
-        """`function(*arguments)`, of any shape, and a function from its gradient to theirs.
+        """`function(*arguments)`, which is a tree, and a function from its gradient to theirs.
 
         That gives a tuple, with None for an argument that is not floating, unless `argnums` picks.
         Each use of it is a request that computes the forward again, so the server holds nothing.
+        With `has_aux`, `function` returns `(value, aux)`, and `aux` comes third.
         """
-        varying = [place for place, each in enumerate(arguments) if _has_gradient(each)]
-        graph = capture(
-            function, arguments, {}, _listed(varying if argnums is None else argnums), True
-        )
+        graph = capture(function, arguments, {}, argnums, copy=True, has_aux=has_aux)
 
-        def pick(reply: Any) -> Any:
-            if argnums is not None:
-                return _gradients(graph, argnums, reply)
-            found = dict(zip(varying, graph.gradients(reply), strict=True))
-            return tuple(map(found.get, range(len(arguments))))
+        def pick(value: Any, aux: Any, gradients: dict[int, Any]) -> Any:
+            if argnums is None:
+                return tuple(map(gradients.get, range(len(arguments))))
+            return trees.by_argnums(argnums, len(arguments), gradients)
 
         def pullback(out_grad: Any) -> Any:
-            return self._run(graph, pick, keep, out_grad=out_grad)
+            given = trees.leaves_like("out_grad", out_grad, graph.value.structure)
+            seeds = list(map(_out_grad, graph.value.outputs, given))
+            return self._differentiate(differentiate(graph, seeds, False), keep, pick)
 
-        return self._run(graph, lambda reply: (reply["out"], pullback), keep, True, wrt=[])
+        return self._differentiate(
+            differentiate(graph, [], True),
+            keep,
+            lambda value, aux, _: (value, pullback, aux) if has_aux else (value, pullback),
+        )
 
     def _differentiated(
         self,
         function: Callable[..., Any],
         argnums: int | Sequence[int],
+        has_aux: bool,
         keep: bool,
         with_value: bool,
     ) -> Callable[..., Any]:
         @wraps(function)
         def differentiated(*arguments: Any, **keywords: Any) -> Any:
-            graph = capture(function, arguments, keywords, _listed(argnums))
-            if graph.shape:
-                detail = f"the function's result has shape {list(graph.shape)}, and must be 0-d"
-                raise InvalidArgumentError(f"{detail}; sum it, or use vjp")
+            graph = capture(function, arguments, keywords, argnums, has_aux=has_aux)
+            trees.check_scalar(graph.value.structure, [out.type for out in graph.value.outputs])
 
-            def pick(reply: Any) -> Any:
-                gradients = _gradients(graph, argnums, reply)
-                return (reply["out"], gradients) if with_value else gradients
+            def pick(value: Any, aux: Any, gradients: dict[int, Any]) -> Any:
+                found = trees.by_argnums(argnums, len(arguments), gradients)
+                if with_value:
+                    return ((value, aux) if has_aux else value), found
+                return (found, aux) if has_aux else found
 
-            return self._run(graph, pick, keep, with_value)
+            return self._differentiate(differentiate(graph, None, with_value), keep, pick)
 
         return differentiated
 
-    def _run(
-        self,
-        graph: Graph,
-        pick: Callable[[Any], Any],
-        keep: bool = False,
-        return_out: bool = False,
-        **changes: Any,
-    ) -> Any:
-        request = {"inputs": graph.inputs, **graph.options, "return_out": return_out, **changes}
-        if "out_grad" in changes:
-            request |= _arrays({"out": np.zeros((), graph.dtype), "out_grad": changes["out_grad"]})
-            del request["out"]
-        return self._run_graph(request | {"keep": keep}, pick)
+    def _differentiate(self, request: GraphRequest, keep: bool, pick: Callable[..., Any]) -> Any:
+        body = request.body | {"keep": keep}
+        return self._post_graph(request.path, body, lambda reply: pick(*request.read(reply)))
 
-    def _run_graph(self, request: Mapping[str, Any], pick: Callable[[Any], Any] = dict) -> Any:
+    def _run_graph(self, request: Mapping[str, Any]) -> Any:
+        """For the frameworks' adapters. It takes and gives what `POST /grad` does."""
+        return self._post_graph("grad", request, dict)
+
+    def _post_graph(self, path: str, request: Mapping[str, Any], pick: Callable[[Any], Any]) -> Any:
         tensors = [*request["inputs"].values(), request.get("out_grad")]
-        return self._post("grad", request, tensors, request.get("keep", False), pick)
+        return self._post(path, request, tensors, bool(request.get("keep")), pick)
 
     def _compute(self, task: OpArguments) -> Any:
         for array in task.into.values():
@@ -151,6 +181,8 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         session = sessions[0] if sessions else self._session if keep else ""
 
         def with_handles(reply: Any) -> Any:
+            if isinstance(reply, np.ndarray):
+                return reply
             if isinstance(reply.get("ref"), str):
                 return Handle(self._perform, session, reply)
             return {name: with_handles(each) for name, each in reply.items()}
@@ -164,19 +196,10 @@ def _arrays(operands: Mapping[str, object]) -> dict[str, Any]:
     return as_arrays(operands, keeping_symbolic)
 
 
-def _has_gradient(argument: object) -> bool:
-    if not hasattr(argument, "dtype"):
-        return isinstance(argument, float | complex | list)
-    dtype = argument.dtype
-    if not isinstance(dtype, np.dtype):
-        dtype = _arrays({"an argument": argument})["an argument"].dtype
-    return dtype.kind in "fcV"
-
-
-def _listed(argnums: int | Sequence[int]) -> Sequence[int]:
-    return argnums if isinstance(argnums, Sequence) else [argnums]
-
-
-def _gradients(graph: Graph, argnums: int | Sequence[int], reply: Any) -> Any:
-    gradients = graph.gradients(reply)
-    return gradients if isinstance(argnums, Sequence) else gradients[0]
+def _out_grad(output: Output, given: object) -> Any:
+    """A list or a number takes the output's dtype. An output that is not floating needs none."""
+    if not has_gradient(output.type.dtype):
+        return None
+    found = _arrays({"out": np.zeros((), output.type.dtype), "out_grad": given})["out_grad"]
+    check_result_shape("out_grad", found, output.type.shape)
+    return found

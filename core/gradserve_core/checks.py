@@ -1,7 +1,8 @@
 """Argument checks that ops share. Each error names the field and says what would be right."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradserve_core.dtypes import NAMES, DType, Shape, Tensor, check_shape, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, quote
@@ -104,3 +105,38 @@ def check_result_shape(field: str, tensor: Tensor | None, *shapes: Shape) -> Non
             f"{field} has shape {list(tensor.shape)}; it must be the forward result's, {wanted}"
         )
         raise InvalidArgumentError(detail, field)
+
+
+def one_axis(axis: int | None, dim: int | None, rank: int) -> int:
+    given = {"axis": axis, "dim": dim}
+    axes = {check_axis(name, value, rank) for name, value in given.items() if value is not None}
+    if not axes:
+        raise InvalidArgumentError("axis is required; -1 is the last one", "axis")
+    if len(axes) > 1:
+        raise InvalidArgumentError(f"dim is {dim} but its synonym axis is {axis}; give one", "dim")
+    return axes.pop()
+
+
+class Axes(NamedTuple):
+    """The arguments that say what is reduced, as the caller gave them."""
+
+    axis: object
+    reduce_all: object
+    keepdim: object
+
+    def check(self, rank: int) -> tuple[int, ...]:
+        check_flag("keepdim", self.keepdim)
+        axes = [] if self.axis is None else check_axes("axis", self.axis, rank)
+        if check_flag("reduce_all", self.reduce_all) or not axes:
+            return tuple(range(max(rank, 1)))
+        return tuple(sorted(axes))
+
+
+def check_ties(ties: object) -> str:
+    return check_choice("ties", ties, ("split", "full"))
+
+
+def check_epsilon(epsilon: object) -> float:
+    if not 0 <= (number := check_number("epsilon", epsilon)) < math.inf:
+        raise wrong("epsilon", "finite, and 0 or more", epsilon)
+    return number

@@ -19,8 +19,9 @@ FLOATS: tuple[DType, ...] = (np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype(
 INTEGERS: tuple[DType, ...] = (np.dtype("i4"), np.dtype("i8"))
 COMPLEX: tuple[DType, ...] = (np.dtype("c8"), np.dtype("c16"))
 DTYPES = FLOATS + INTEGERS + COMPLEX
-# What a comparison gives. It exists only inside a graph.
+# What a comparison gives, and what NumPy squares that to. They exist only inside a program.
 MASK: DType = np.dtype(bool)
+INT8: DType = np.dtype("i1")
 
 # dtype.name is worked out anew on each use, which shows in a small call.
 NAMES = {dtype: dtype.name for dtype in DTYPES}
@@ -71,6 +72,24 @@ def _promote(*operands: DType | tuple[type]) -> DType:
     if result == half and is_brain:
         return FLOATS[2] if half in dtypes else BFLOAT16
     return result
+
+
+def kind_of(dtype: DType) -> str:
+    """NumPy's letter for it: b, i, f or c. NumPy itself gives bfloat16 a V."""
+    return "f" if dtype.kind == "V" else dtype.kind
+
+
+def has_gradient(dtype: DType) -> bool:
+    return dtype.kind in "fVc"
+
+
+def real_dtype(dtype: DType) -> DType:
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def tangent_dtype(dtype: DType) -> DType:
+    """The derivatives of 16-bit values are carried in float32."""
+    return FLOATS[2] if dtype.itemsize == 2 else dtype
 
 
 def widest(dtypes: Sequence[DType]) -> DType:

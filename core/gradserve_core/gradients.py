@@ -42,10 +42,6 @@ class Gradients(ABC, Generic[Gradient, Pair]):
     @abstractmethod
     def _compute(self, task: OpArguments) -> Any: ...
 
-    @abstractmethod
-    def _run_graph(self, request: Mapping[str, Any]) -> Any:
-        """For the frameworks' adapters. It takes and gives what `POST /grad` does."""
-
     def _x_grad(
         self, op: str, into: Any, keep: bool, options: Mapping[str, object], **tensors: object
     ) -> Gradient:

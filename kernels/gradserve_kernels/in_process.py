@@ -14,7 +14,6 @@ from gradserve_core.operands import as_arrays, check_destination, check_writable
 from gradserve_core.options import pack_options
 from gradserve_kernels import foreign
 from gradserve_kernels.devices import device_of
-from gradserve_kernels.graph import arranged, graph
 from gradserve_kernels.ops import OPS
 from gradserve_kernels.runtime.device import is_cupy
 from gradserve_kernels.runtime.job import Array, Job
@@ -26,24 +25,15 @@ class InProcess(Gradients[Array, tuple[Array, Array]]):
     def _compute(self, task: OpArguments) -> Any:
         if task.keep:
             raise InvalidArgumentError("keep needs a server to keep the gradient on", "keep")
-        with foreign.CallerStream([*task.tensors.values(), *task.into.values()]) as visit:
-            tensors = as_arrays(task.tensors, visit.as_array)
+        with foreign.CallerStream([*task.tensors.values(), *task.into.values()]) as caller:
+            tensors = as_arrays(task.tensors, caller.as_array)
             outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
             job = _checked(task.op, pack_options(task.options), *outlines)
             job = job._replace(inputs={name: tensors[name] for name in job.inputs})
-            if into := {name: visit.as_destination(each) for name, each in task.into.items()}:
+            if into := {name: caller.as_destination(each) for name, each in task.into.items()}:
                 _check_destinations(job, into)
             outputs = device_of(tensors | into).run(job, into)
-            return task.pick(visit.give_back(outputs, task.into))
-
-    def _run_graph(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        given = {f"inputs.{name}": tensor for name, tensor in request["inputs"].items()}
-        given |= {name: request[name] for name in request.keys() & {"out_grad"}}
-        with foreign.CallerStream(given.values()) as visit:
-            tensors = as_arrays(given, visit.as_array)
-            inputs = {name: tensors[f"inputs.{name}"] for name in request["inputs"]}
-            job = graph(**{**request, "inputs": inputs, "out_grad": tensors.get("out_grad")})
-            return arranged(visit.give_back(device_of(tensors).run(job, {}), {}))
+            return task.pick(caller.give_back(outputs, task.into))
 
 
 ENGINE = InProcess()

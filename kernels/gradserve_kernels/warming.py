@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from gradserve_core.dtypes import DTYPES, DType
-from gradserve_kernels import elementwise as pointwise
-from gradserve_kernels import graph as graphs
-from gradserve_kernels.graph import graph
+from gradserve_core.dtypes import DTYPES, DType, TensorType
+from gradserve_kernels import elementwise
 from gradserve_kernels.index import gather, sort
 from gradserve_kernels.linalg import matmul
 from gradserve_kernels.ops import FAMILIES
 from gradserve_kernels.reduce import forward as fold
 from gradserve_kernels.runtime.cuda.launch import Kernel
 from gradserve_kernels.runtime.device import Device
-from gradserve_kernels.runtime.job import implementation
+from gradserve_kernels.runtime.job import Job, implementation
+from gradserve_kernels.runtime.lanes import Lanes
 from gradserve_kernels.scan import forward as scan
 from gradserve_kernels.scan.backward import cumprod
 
@@ -25,8 +24,7 @@ if TYPE_CHECKING:
 
 # Between them these reach each of the CPU's kernels.
 SHAPES = ((2, 8), (1 << 17, 1))
-_FAMILIES = (*FAMILIES, fold, gather, pointwise, scan)
-_STEPS = [{"name": "y", "op": "cumprod", "x": "x", "axis": 0}]
+_FAMILIES = (*FAMILIES, fold, gather, elementwise, scan)
 
 
 def all_kernels(dtypes: Sequence[DType] = DTYPES) -> set[Kernel]:
@@ -37,7 +35,7 @@ def all_kernels(dtypes: Sequence[DType] = DTYPES) -> set[Kernel]:
 
 def import_kernels(device: Device) -> None:
     """A server does this as it starts, since a later import fails if no descriptor is free."""
-    for family in (*_FAMILIES, matmul, sort, graphs):
+    for family in (*_FAMILIES, matmul, sort):
         implementation(family.__name__, device.backend)
 
 
@@ -47,4 +45,6 @@ def warm(device: Device, dtypes: Sequence[DType]) -> None:
         return
     for ones in (np.ones(shape, dtype) for dtype in dtypes for shape in SHAPES):
         device.run(cumprod(ones, ones, axis=0), {})
-        device.run(graph({"x": ones}, _STEPS, "y", []), {})
+        spec = scan.Scan("Products", Lanes.along(ones.shape, 0), False, False)
+        outputs = {"out": TensorType(ones.shape, ones.dtype)}
+        device.run(Job(scan.__name__, spec, {"x": ones}, outputs), {})

@@ -1,11 +1,13 @@
 """A request that computes goes one way: read, decode and check, admit, execute, encode."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 import anyio
 
+from gradserve_compiler.planner import NotPlannedError
 from gradserve_core.errors import (
     BusyError,
     DeadlineExceededError,
@@ -26,7 +28,7 @@ from gradserve_service.http.exchange import Exchange
 from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer
 from gradserve_service.logs import log
-from gradserve_service.orders import Check, Order
+from gradserve_service.orders import Check, Order, Received
 from gradserve_service.service import Service
 from gradserve_service.store.tensors import Lease
 
@@ -44,8 +46,8 @@ class Pipeline:
             lambda: anyio.CapacityLimiter(CHECKERS_PER_KEY)
         )
 
-    async def answer(self, route: str, check: Check, exchange: Exchange) -> None:
-        service, exchange.route = self._service, route
+    async def answer(self, check: Check, exchange: Exchange) -> None:
+        service = self._service
         service.lifecycle.check_open()
         has_body = exchange.scope["method"] == "POST"
         encoding = (encoding_for if has_body else encoding_asked_for)(exchange.headers)
@@ -91,31 +93,39 @@ class Pipeline:
             if receipt.reply is not None:
                 lease.renew(receipt.refs)
                 return encoding.encode(receipt.reply)
-            if encoding.has_more_plain_bytes(body, LIGHT_BYTES):
-                transfer.watch()
-                checking, limiter = partial(check, body, encoding, lease), self._checkers[claim.key]
-                order = await anyio.to_thread.run_sync(checking, limiter=limiter)
-            else:
-                order = check(body, encoding, lease)
+            order = await self._check(
+                check, Received(body, encoding, lease, False), claim, transfer
+            )
             total = self._memory_for(order, encoding, claim, len(body))
             try:
                 done = await self._execute(order, encoding, exchange, transfer, claim, total)
             except DeadlineExceededError:
                 raise deadlines.stopped(order, self._settings.deadline_seconds) from None
-            if not order.keep:
+            if not order.kept:
                 return cast(list[Any], done)
-            described = service.store.add(claim.key, done)
+            described = service.store.add(claim.key, {name: done[name] for name in order.kept})
             receipt.refs = [each["ref"] for each in described.values()]
-            receipt.reply = order.arrange(described)
+            receipt.reply = order.arrange(done | described)
             return encoding.encode(receipt.reply)
+
+    async def _check(
+        self, check: Check, received: Received, claim: Claim, transfer: Transfer
+    ) -> Order:
+        """Long bodies and new graphs are checked on a thread, so that they hold up no one else."""
+        if not received.encoding.has_more_plain_bytes(received.body, LIGHT_BYTES):
+            with suppress(NotPlannedError):
+                return check(received)
+        transfer.watch()
+        checking = partial(check, received._replace(may_plan=True))
+        return await anyio.to_thread.run_sync(checking, limiter=self._checkers[claim.key])
 
     def _memory_for(self, order: Order, encoding: Encoding, claim: Claim, body: int) -> Memory:
         """What the order must claim. It is refused here if no wait could help it."""
         host = max(1, claim.held.host, body) + order.decoded_bytes
-        if order.keep:
-            self._service.store.check_room(claim.key, order.outputs.values())
-        else:
-            host += encoding.reply_bytes(order.outputs.values(), self._settings)
+        if order.kept:
+            self._service.store.check_room(claim.key, [order.outputs[n] for n in order.kept])
+        sent = [each for name, each in order.outputs.items() if name not in order.kept]
+        host += encoding.reply_bytes(sent, self._settings)
         self._service.admission.check(total := Memory(host, order.device_bytes))
         deadlines.refuse_if_hopeless(order, self._settings.deadline_seconds)
         return total
@@ -129,15 +139,17 @@ class Pipeline:
         claim: Claim,
         total: Memory,
     ) -> Any:
-        """Gives the resident outputs of an order that keeps them, and else the encoded reply."""
+        """Gives the outputs of an order that keeps some, and else the encoded reply."""
         service = self._service
 
         def run() -> Any:
             exchange.end("queue")
-            empty = service.device.resident if order.keep else service.pool.array
-            outputs = {name: empty(*outline) for name, outline in order.outputs.items()}
+            outputs = {
+                name: (service.device.resident if name in order.kept else service.pool.array)(*each)
+                for name, each in order.outputs.items()
+            }
             exchange.phases |= order.run(outputs)
-            return outputs if order.keep else encoding.encode(order.arrange(outputs))
+            return outputs if order.kept else encoding.encode(order.arrange(outputs))
 
         async def prepare() -> None:
             # Claimed only now, so that jobs that wait for a worker keep none from other keys.

@@ -3,29 +3,32 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TypeAlias
 
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from gradserve_core.errors import UnknownOpError, quote
 from gradserve_kernels.ops import OPS
-from gradserve_service.gate import Handler
+from gradserve_service.http.exchange import Exchange
 from gradserve_service.openapi import spec
 from gradserve_service.orders import Orders
 from gradserve_service.pipeline import Pipeline
 from gradserve_service.service import Service
 
+Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 
-def add_tensor_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
-    """Returns the handlers of POSTs, by path."""
-    pipeline, orders, handlers = Pipeline(service), Orders(service), dict[str, Handler]()
+
+def add_tensor_routes(app: FastAPI, service: Service) -> None:
+    pipeline, orders = Pipeline(service), Orders(service)
     for path, check, described in [
-        *((f"/grad/{op.name}", orders.gradient(op), spec.gradient(op)) for op in OPS),
         ("/grad", orders.graph, spec.graph()),
+        ("/run", orders.run, spec.run()),
+        *((f"/grad/{op.name}", orders.gradient(op), spec.gradient(op)) for op in OPS),
         ("/tensors", orders.put, spec.put()),
     ]:
-        handlers[path] = partial(pipeline.answer, described["name"], check)
-        app.add_api_route(path, _endpoint(handlers[path]), methods=["POST"], **described)
+        endpoint = _endpoint(partial(pipeline.answer, check))
+        app.add_api_route(path, endpoint, methods=["POST"], **described)
 
     @app.post("/grad/{op}", include_in_schema=False)
     async def unknown_op(op: str) -> None:
@@ -35,7 +38,7 @@ def add_tensor_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
     @app.get("/tensors/{ref}", **spec.get())
     async def get_tensor(ref: str) -> Response:
         """Reads a resident tensor: in JSON if `Accept` asks for that, and else in msgpack."""
-        return _Handled(partial(pipeline.answer, "get_tensor", partial(orders.get, ref)))
+        return _Handled(partial(pipeline.answer, partial(orders.get, ref)))
 
     @app.delete("/tensors/{ref}", **spec.delete())
     async def delete_tensor(ref: str, request: Request) -> None:
@@ -46,10 +49,10 @@ def add_tensor_routes(app: FastAPI, service: Service) -> dict[str, Handler]:
                 await asyncio.to_thread(service.store.remove, exchange.key, ref)
                 receipt.reply = "freed"
 
-    return handlers
-
 
 class _Handled(Response):
+    """A response that reads its own request, so that bodies go straight into pooled buffers."""
+
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self._handler = handler

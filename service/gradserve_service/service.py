@@ -7,11 +7,13 @@ from time import monotonic
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gradserve_compiler import running
 from gradserve_core.dtypes import NAMES, SPELLINGS, DType
 from gradserve_core.errors import DeviceLostError, quote
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.runtime.compiling import kernels_ready
 from gradserve_kernels.runtime.device import Device, DeviceUnavailableError
+from gradserve_kernels.runtime.job import implementation
 from gradserve_kernels.runtime.machine import usable_cores, usable_memory
 from gradserve_kernels.scan.backward import cumprod
 from gradserve_kernels.warming import import_kernels, warm
@@ -98,6 +100,7 @@ def _working_device(name: str) -> Device:
         raise StartError(f"cannot use that device: {error}") from error
     try:
         import_kernels(device)
+        implementation(running.__name__, device.backend)
         device.run_from_host(cumprod(np.ones(1), np.ones(1), axis=0), {"x_grad": np.empty(1)})
     except (RuntimeError, OSError, MemoryError) as error:
         raise StartError(f"{device.name} cannot run a kernel: {error}") from error

@@ -231,7 +231,7 @@ def test_misuse_is_named(client):
     client.grad(lambda x: kept.append(x) or x)(1.0)
     for call, says in [
         (lambda: client.grad(lambda x: x * kept[0])(1.0), "left over"),
-        (lambda: client.grad(client.grad(np.exp))(1.0), "second derivatives"),
+        (lambda: client.grad(client.grad(np.exp))(1.0), "gradserve's own grad"),
         (lambda: client.grad(np.sum)(np.arange(3)), "argument 0 is int64"),
         (lambda: client.grad(np.sum, 1)(X), "argnums"),
         (

@@ -7,8 +7,8 @@ import pytest
 import reference
 from accuracy import DTYPES, assert_right, factors, normal
 from gradserve_core.dtypes import TensorType
-from gradserve_kernels.graph import graph
 from servers import assert_problem, graph_request, post_to, run_graph
+from traced_jobs import graph
 
 
 def step(name, op, x, y=None, **options):
@@ -206,14 +206,15 @@ def test_plans_skip_fuse_free_early_and_are_cached():
     inputs = {"hazard": large, "cash": large, "shift": TensorType((), large.dtype)}
 
     def families(job):
-        return [run.family.rpartition(".")[2] for run in job.spec.runs]
+        return [call.family.partition(".")[2] for call in job.spec.schedule.calls]
 
     job = graph(inputs, BOOK, "value", ["shift"])
-    assert graph(inputs, BOOK, "value", ["shift"]).spec is job.spec
+    assert graph(inputs, BOOK, "value", ["shift"]).spec.schedule is job.spec.schedule
     # Only stay, alive and stay's gradient are ever stored, and never all three.
+    assert {"scan.forward", "scan.backward"} < set(families(job))
     assert 2 * large.nbytes < job.scratch_bytes < 2.5 * large.nbytes
-    assert "scan" not in families(graph(inputs, BOOK, "value", ["shift"], return_out=False))
-    assert "cumprod" not in families(graph(inputs, BOOK, "value", ["cash"]))
+    assert "scan.forward" not in families(graph(inputs, BOOK, "value", ["shift"], return_out=False))
+    assert "scan.backward" not in families(graph(inputs, BOOK, "value", ["cash"]))
     assert list(graph(inputs, BOOK, "stay", []).inputs) == ["inputs.hazard", "inputs.shift"]
     chain = [step(f"s{n + 1}", "cumsum", f"s{n}", axis=0) for n in range(50)]
     assert graph({"s0": large}, chain, "s50", []).scratch_bytes < 2.5 * large.nbytes

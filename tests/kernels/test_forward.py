@@ -6,14 +6,13 @@ import pytest
 import regimes
 from accuracy import DTYPES, factors, normal
 from gradserve import functions
-from gradserve.tracing.capture import capture
 from gradserve_core.dtypes import TensorType
 from gradserve_kernels.devices import open_device
-from gradserve_kernels.graph import graph
 from gradserve_kernels.reduce import forward as fold
 from gradserve_kernels.runtime.job import Job
 from gradserve_kernels.runtime.lanes import Lanes
 from gradserve_kernels.scan import forward as scan
+from traced_jobs import graph, job_of
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-7, "complex64": 2e-7}
 
@@ -120,8 +119,7 @@ def small_slices(device, monkeypatch):
 
 
 def in_slices(run, function, *arrays):
-    found = capture(function, arrays, {}, range(len(arrays)))
-    return run(graph(found.inputs, **found.options | {"wrt": []}))["out"]
+    return run(job_of(function, *arrays))["out"]
 
 
 @pytest.mark.usefixtures("small_slices")

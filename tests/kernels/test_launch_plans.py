@@ -124,10 +124,10 @@ def test_kernels_compile(family, architecture):
         kernel
         for kernel in ALL_KERNELS
         if family_of(kernel) == family
-        and (architecture == 75 or re.search("bfloat16|short|run_program|gather", kernel.name))
+        and (architecture == 75 or re.search("bfloat16|short|run_bytecode|gather", kernel.name))
     )
     names = [kernel.name for kernel in chosen]
-    text = source_text(chosen[0].source)
+    text = source_text(chosen[0].source, chosen[0].prelude)
     # The first use loads NVRTC, which is not safe from several threads at once.
     assert compiler_log(text, architecture) == ""
     with ThreadPoolExecutor(4) as pool:
@@ -140,6 +140,8 @@ def test_plans_leave_room_for_the_structs_that_kernels_store():
     for dtype in map(np.dtype, DTYPES):
         claims[cumprod.SOURCE].append((f"Span<Wide<{dtype}>>", cumprod.span_size(dtype)))
         claims[scan.SOURCE].append((f"Products::Monoid<{dtype}>", cumprod.span_size(dtype)))
+        if dtype in scan.RECURRENCE_DTYPES:
+            claims[scan.SOURCE].append((f"Recurrence::Monoid<{dtype}>", cumprod.span_size(dtype)))
         for source, rules in {reduce.SOURCE: reduce.SUMMED_RULES, fold.SOURCE: fold.RULES}.items():
             for name in (name for name, dtypes in rules.items() if dtype in dtypes):
                 claims[source].append((f"Summary<{name}<{dtype}>>", summary_size(name, dtype)))

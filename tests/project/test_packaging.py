@@ -28,7 +28,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(unpacked):
         names = {path.relative_to(folder).as_posix() for path in found}
         return {name for name in names if "__pycache__" not in name and "dist-info" not in name}
 
-    roots = ["client", "core", "kernels", "service"]
+    roots = ["client", "compiler", "core", "kernels", "service"]
     assert files(unpacked) == set().union(*(files(ROOT / root) for root in roots))
     assert all(path.name.startswith("gradserve") for path in unpacked.iterdir())
 

@@ -9,11 +9,10 @@ import pytest
 import gradserve
 import runaways
 from gradserve import Client, functions
-from gradserve.tracing.capture import capture
-from gradserve_kernels.graph import graph
 from gradserve_kernels.ops import OPS
 from servers import assert_own_answer, eventually, running_server
 from supervisors import Counting, StopError
+from traced_jobs import job_of
 
 CHECKS = {op.name: op.check for op in OPS}
 
@@ -46,7 +45,7 @@ def test_a_product_is_named_before_larger_steps_that_cost_less(hurried):
     def chain(x):
         square = np.broadcast_to(x, (9000, 9000))
         return np.sum(np.broadcast_to(x, (10**9,))) + sum(
-            np.sum(square @ square) for _ in range(99)
+            np.sum(square @ (square + n)) for n in range(200)
         )
 
     with pytest.raises(gradserve.DeadlineExceededError, match=r"matmul of \[9000, 9000\] and"):
@@ -89,8 +88,7 @@ def test_a_hang_up_stops_a_job_that_has_started(device):
 
 
 def traced(function, shape):
-    found = capture(function, [np.ones(shape, "f4")], {}, [0])
-    return graph(found.inputs, **found.options | {"wrt": []})
+    return job_of(function, np.ones(shape, "f4"))
 
 
 def single(op, x_shape, out_shape, **options):

@@ -13,11 +13,10 @@ import pytest
 import runaways
 from accuracy import normal
 from gradserve import functions
-from gradserve.tracing.capture import capture
 from gradserve_kernels.devices import open_device
-from gradserve_kernels.graph import graph
 from gradserve_kernels.ops import OPS
 from supervisors import Counting, StopError
+from traced_jobs import job_of
 
 CHECKS = {op.name: op.check for op in OPS}
 # As (slabs, length, stride), with lanes along the middle axis.
@@ -130,27 +129,26 @@ GRAPHS = {
 def test_graphs(assert_inside_claim, function, dtype):
     for shape in SHAPES:
         x = normal(np.random.default_rng(0), shape, dtype)
-        found = capture(lambda x: np.sum(function(x)), [x], {}, [0])
-        assert_inside_claim(graph(found.inputs, **found.options), shape)
+        assert_inside_claim(job_of(lambda x: np.sum(function(x)), x, wrt=[0]), shape)
 
 
 @pytest.mark.parametrize("sides", [(1, 3000, 2000), (1, 40, 2**18), (500, 150, 150)])
 def test_products_that_go_in_blocks(assert_inside_claim, device, sides):
     stack, m, k = sides
     x = np.ones((stack, m * (3 if device == "cuda" else 1), k * (4 if device == "cuda" else 1)))
-    found = capture(lambda x: x @ x.swapaxes(1, 2), [x], {}, [0])
-    assert_inside_claim(graph(found.inputs, **found.options | {"wrt": []}), sides)
+    assert_inside_claim(job_of(lambda x: x @ x.swapaxes(1, 2), x), sides)
 
 
 def test_a_row_that_is_sorted_in_pieces(assert_inside_claim, device):
     x = np.random.default_rng(0).random(20_000_000 if device == "cuda" else 1_500_000)
-    found = capture(lambda x: functions.topk(x, 3)[0], [x], {}, [0])
-    assert_inside_claim(graph(found.inputs, **found.options | {"wrt": []}), "")
+    assert_inside_claim(job_of(lambda x: functions.topk(x, 3)[0], x), "")
 
 
 def test_a_broadcast_of_a_trillion_elements_takes_no_memory_for_its_size(device, peak_of):
-    found = capture(runaways.slip, [1.0, *runaways.operands(10**6)], {}, [0, 1, 2])
-    job, opened = graph(found.inputs, **found.options | {"wrt": ["x0"]}), open_device(device)
+    job, opened = (
+        job_of(runaways.slip, 1.0, *runaways.operands(10**6), wrt=[0]),
+        open_device(device),
+    )
 
     def begin():
         with suppress(StopError):

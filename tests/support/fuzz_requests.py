@@ -14,7 +14,8 @@ import numpy as np
 # Numba reads its kernels' bytecode, so that must stay as it is.
 NUMBA = ["gradserve_kernels.runtime.cpu.numeric", "gradserve_kernels.scan.backward.cpu"]
 NUMBA += ["gradserve_kernels.scan.forward.cpu"]
-PACKAGES = ["gradserve", "gradserve_core", "gradserve_kernels", "gradserve_service"]
+PACKAGES = ["gradserve", "gradserve_compiler", "gradserve_core", "gradserve_kernels"]
+PACKAGES += ["gradserve_service"]
 with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
     from gradserve_core.dtypes import DTYPES, SPELLINGS
     from gradserve_kernels.warming import warm

@@ -5,8 +5,8 @@ import time
 import numpy as np
 
 import gradserve
-from gradserve.tracing.capture import capture
 from servers import pack
+from traced_jobs import request_of
 
 NO_DEADLINE = "--deadline-seconds=1e9"
 
@@ -23,8 +23,7 @@ def operands(n, dtype="f4"):
 
 def body_of(function, *arrays):
     """The body of a request for the function's value."""
-    graph = capture(function, arrays, {}, range(len(arrays)))
-    return pack({"inputs": graph.inputs, **graph.options, "wrt": []})
+    return pack(request_of(function, *arrays))
 
 
 def complex_powers(z, size):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gradserve import registry
-from gradserve.tracing.batching import batched
+from gradserve.graph_requests import outer, wrapped
 from gradserve.tracing.capture import capture
 from gradserve.tracing.values import Symbolic
-from gradserve_core.dtypes import SPELLINGS, Shape, unsupported_dtype
-from gradserve_core.errors import InvalidArgumentError
+from gradserve_core.dtypes import NAMES, SPELLINGS, Shape, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError, TraceError
 
 
 class Argument(NamedTuple):
@@ -70,8 +70,14 @@ class Function(registry.Findable):
 
         varying = [place for place in places if arguments[place].dtype.kind != "i"]
         self._graph = graph = capture(with_masks, arguments, {}, varying, copy=True)
-        self._names = dict(zip(map(places.index, varying), graph.options["wrt"], strict=True))
-        self.shape, self.dtype = graph.shape, graph.dtype
+        self._names = dict(zip(map(places.index, varying), graph.wrt, strict=True))
+        if not graph.value.structure.is_leaf():
+            raise TraceError("a function that is offloaded must return one tensor")
+        self._output, (self.shape, self.dtype) = graph.value.outputs[0]
+        if self.dtype not in NAMES:
+            raise InvalidArgumentError(
+                f"the function's result is {self.dtype}; use astype", "output"
+            )
 
     def forward(self, engine: Any, tensors: Sequence[Any], batch: Shape = ()) -> Any:
         out = engine._run_graph(self._request(tensors, batch) | {"wrt": []})["out"]
@@ -86,17 +92,21 @@ class Function(registry.Findable):
         batch: Shape,
     ) -> list[Any]:
         numbers = [number for number, is_wanted in enumerate(wanted) if is_wanted]
-        options = {"wrt": [self._names[number] for number in numbers], "return_out": False}
+        names = {n: outer(self._names[n]) if batch else self._names[n] for n in numbers}
+        options = {"wrt": list(names.values()), "return_out": False}
         request = self._request(tensors, batch) | options | {"out_grad": _merged(out_grad, batch)}
         grads = engine._run_graph(request)["grads"]
-        return [grads[self._names[n]].reshape(tuple(tensors[n].shape)) for n in numbers]
+        return [grads[names[n]].reshape(tuple(tensors[n].shape)) for n in numbers]
 
     def _request(self, tensors: Sequence[Any], batch: Shape) -> dict[str, Any]:
         graph = self._graph
         slots = {name: each for name, each in graph.inputs.items() if isinstance(each, Slot)}
         given = {name: _merged(tensors[slot.number], batch) for name, slot in slots.items()}
-        options = batched(graph, slots, math.prod(batch)) if batch else graph.options
-        return {"inputs": graph.inputs | given, **options}
+        inputs = graph.inputs | given
+        if not batch:
+            return {"inputs": inputs, "steps": graph.steps, "output": self._output}
+        inputs, step = wrapped("vmap", inputs, graph.steps, list(slots), [self._output])
+        return {"inputs": inputs, "steps": [step], "output": step["name"]}
 
 
 def _merged(tensor: Any, batch: Shape) -> Any:

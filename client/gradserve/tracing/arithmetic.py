@@ -6,38 +6,49 @@ from typing import Any
 
 import numpy as np
 
-from gradserve.tracing.steps import broadcast_shape, elementwise, lift, operands, rule_for, step
-from gradserve.tracing.values import RULES, Traced, is_scalar
-from gradserve_core.dtypes import MASK, NAMES, unsupported_dtype
+from gradserve.tracing.steps import (
+    converted,
+    elementwise,
+    lift,
+    operands,
+    rule_for,
+    step,
+    weak_if_all_are,
+)
+from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar
+from gradserve_core.dtypes import MASK
 from gradserve_core.errors import TraceError
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
 
 
-def _ufunc(op: str, **kind: bool) -> Any:
+def _ufunc(op: str, ufunc: np.ufunc) -> Any:
     # Its own function, so that an option such as `where=` is refused.
-    return lambda *values: elementwise(op, *values, **kind)
+    return lambda *values: elementwise(op, *_as_numpy_casts(ufunc, values))
 
 
-for _op in ("add", "subtract", "multiply", "negative", "power", "maximum", "minimum"):
-    RULES[getattr(np, _op)] = _ufunc(_op)
-for _op in ("divide", "exp", "expm1", "log", "log1p", "sqrt", "tanh"):
-    RULES[getattr(np, _op)] = _ufunc(_op, floating=True)
-for _op in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
-    RULES[getattr(np, _op)] = _ufunc(_op, mask=True)
-RULES[np.square] = lambda x: lift(x) ** 2
-RULES[np.log2] = lambda x: np.log(x) / math.log(2)
-RULES[np.log10] = lambda x: np.log(x) / math.log(10)
+def _as_numpy_casts(ufunc: np.ufunc, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For masks and int8, NumPy picks the narrowest loop that fits, as float16 for exp."""
+    for each in values:
+        if isinstance(each, Symbolic) and each.dtype.itemsize > 1:
+            return values
+    found, dtype = operands(*values)
+    if dtype.itemsize > 1 or ufunc in (np.subtract, np.negative):
+        return tuple(found)
+    wanted = ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))[0]
+    return tuple(astype(x, wanted, copy=False) if isinstance(x, Traced) else x for x in found)
 
 
-@rule_for(np.absolute)
-def _absolute(x: Any) -> Traced:
-    x = lift(x)
-    return step("abs", x.shape, np.zeros((), x.dtype).real.dtype, x=x)
+# Each elementwise primitive that is a step stands for the ufunc that its record names.
+_UFUNCS = {name: each.function for name, each in ELEMENTWISE.items() if each.is_step}
+_UFUNCS |= {"power": np.power, "greater": np.greater, "greater_equal": np.greater_equal}
+RULES.update({each: _ufunc(op, each) for op, each in _UFUNCS.items() if isinstance(each, np.ufunc)})
+RULES[np.square] = lambda x: elementwise("power", *_as_numpy_casts(np.square, (x,)), 2)
 
 
 @rule_for(np.positive)
 def _same(x: Any) -> Traced:
     x = lift(x)
-    return Traced(x.trace, x.name, x.shape, x.dtype)
+    return weak_if_all_are(Traced(x.trace, x.name, x.shape, x.dtype), [x])
 
 
 RULES[np.copy] = lambda a: _same(a).as_array()
@@ -47,25 +58,9 @@ RULES["copy"] = lambda a: _same(a).as_array(not is_scalar(a))
 @rule_for(np.astype)
 def astype(value: Any, dtype: Any, *, copy: bool = True) -> Traced:
     x, dtype = lift(value), np.dtype(dtype)
-    if dtype == x.dtype and not copy:
+    if dtype == x.dtype and not (copy or x.is_weak):
         return x
-    if dtype == MASK:
-        result = elementwise("not_equal", x, 0, mask=True)
-    elif dtype in NAMES:
-        result = step("astype", x.shape, dtype, x=x, dtype=NAMES[dtype])
-    else:
-        raise unsupported_dtype("astype's result", dtype.name)
-    return result.as_array(not is_scalar(value))
-
-
-@rule_for(np.logaddexp)
-def _logaddexp(x: Any, y: Any) -> Any:
-    (x, y), _ = operands(x, y)
-    # One choice for both terms, or the gradient would be wrong where they are equal.
-    is_first = x > y
-    larger = np.where(is_first, x, y)
-    gap = np.where(np.abs(larger) == np.inf, 0, np.where(is_first, y, x) - larger)
-    return larger + np.log1p(np.exp(gap))
+    return converted(x, dtype).as_array(not is_scalar(value))
 
 
 def _logical(op: str, is_bitwise: bool, *values: Any) -> Traced:
@@ -73,7 +68,7 @@ def _logical(op: str, is_bitwise: bool, *values: Any) -> Traced:
     if is_bitwise and any(each.dtype != MASK for each in given):
         raise TraceError("&, | and ~ can be traced only on the results of comparisons")
     masks: list[Any] = [each if each.dtype == MASK else astype(each, MASK) for each in given]
-    return elementwise(op, *(*masks, False)[:2], mask=True)
+    return elementwise(op, *(*masks, False)[:2])
 
 
 for _name, _op in [("and", "multiply"), ("or", "add"), ("not", "equal"), ("xor", "not_equal")]:
@@ -83,31 +78,33 @@ for _name, _op in [("and", "multiply"), ("or", "add"), ("not", "equal"), ("xor",
 
 @rule_for(np.where)
 def _where(condition: Any, x: Any, y: Any) -> Traced:
-    condition, ((x, y), dtype) = lift(condition), operands(x, y)
-    shape = broadcast_shape(condition, x, y)
-    return step("where", shape, dtype, condition=condition, x=x, y=y).as_array()
+    (chosen, other), _ = operands(x, y)
+    result = step("where", {"condition": lift(condition), "x": chosen, "y": other})
+    return weak_if_all_are(result, (x, y)).as_array()
 
 
 @rule_for(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     named = [("x", a), ("min", a_min), ("min", min), ("max", a_max), ("max", max)]
     given = {name: value for name, value in named if value is not None}
-    found, dtype = operands(*given.values())
-    return step("clip", broadcast_shape(*found), dtype, **dict(zip(given, found, strict=True)))
+    result = step("clip", dict(zip(given, operands(*given.values())[0], strict=True)))
+    return weak_if_all_are(result, given.values())
 
 
 @rule_for(np.matmul)
 def _matmul(x: Any, y: Any) -> Traced:
-    found, dtype = operands(x, y)
-    x, y = map(lift, found)
-    if not (x.ndim and y.ndim) or x.shape[-1] != y.shape[-2:][0]:
-        raise ValueError(f"matmul: shapes {x.shape} and {y.shape} do not multiply")
-    stack = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    return step("matmul", (*stack, *x.shape[-2:-1], *y.shape[-1:][: y.ndim - 1]), dtype, x=x, y=y)
+    x, y = map(lift, operands(x, y)[0])
+    return step("matmul", {"x": x, "y": y})
 
 
 @rule_for(np.dot)
-def _dot(a: Any, b: Any) -> Traced:
-    if np.ndim(b) > 2:
-        raise TraceError("np.dot cannot be traced with a stack of matrices on its right; use @")
-    return _matmul(a, b) if np.ndim(a) and np.ndim(b) else elementwise("multiply", a, b)
+def _dot(a: Any, b: Any) -> Any:
+    if not (np.ndim(a) and np.ndim(b)):
+        # np.dot makes arrays of both, so a number is not weak here.
+        a, b = lift(a), lift(b)
+        return step("multiply", {"x": a, "y": b})
+    if np.ndim(b) <= 2:
+        return _matmul(a, b)
+    columns = np.moveaxis(b, -2, 0)
+    product = _matmul(a, columns.reshape(len(columns), math.prod(columns.shape[1:])))
+    return product.reshape(*product.shape[:-1], *columns.shape[1:]).copy()

@@ -1,6 +1,5 @@
 """Writes in place, such as `y += v` and `y[0] = v`: each object goes on under another name."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from gradserve.tracing.arithmetic import astype
 from gradserve.tracing.steps import rule_for
-from gradserve.tracing.values import Symbolic, Traced, View
+from gradserve.tracing.values import Symbolic, Traced
 from gradserve_core.errors import TraceError
 
 # A write may not go down this order of dtypes' kinds. bfloat16's is V.
@@ -32,15 +31,5 @@ def _overwrite(out: Any, result: Traced, title: str, broadcasts: bool = False) -
         root, written = view.parent, view.write(view.parent, written)
     if root.is_constant:
         raise TraceError(f"{title} cannot write into a view of {_UNCHANGING}; use .copy()")
-    root.name = written.name
-    for value, view in list(_views(root)):
-        value.name = view.read(view.parent).name
+    root.overwrite(written)
     return out
-
-
-def _views(parent: Traced) -> Iterator[tuple[Traced, View]]:
-    """The live ones, each after its parent."""
-    for value in list(parent.views.values()) if parent.views else ():
-        assert value.origin
-        yield value, value.origin
-        yield from _views(value)

@@ -1,75 +1,234 @@
-"""Calls a function on stand-ins for some of its arguments, and gives the graph that it computes."""
+"""Calls a function on stand-ins for its arguments, and gives the graph that it computes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradserve.tracing import assignment, reductions, shapes  # noqa: F401 - they add the rules
-from gradserve.tracing.steps import lift
+# Importing the first three adds their rules.
+from gradserve.tracing import assignment, reductions, shapes, trees  # noqa: F401
+from gradserve.tracing.labels import labels_of
+from gradserve.tracing.steps import converted, lift
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Symbolic, Traced, starts_as_array
-from gradserve_core.dtypes import COMPLEX, FLOATS, DType, Shape, widest
-from gradserve_core.errors import InvalidArgumentError, TraceError, quote
+from gradserve_core.dtypes import COMPLEX, FLOATS, NAMES, TensorType, has_gradient, widest
+from gradserve_core.errors import InvalidArgumentError, TraceError
 from gradserve_core.operands import as_arrays
 
 LARGEST_HALF = 65504
 
 
+class Output(NamedTuple):
+    """A leaf of a function's result. The wire has no masks, so one travels as int32."""
+
+    name: str
+    type: TensorType
+
+    def restored(self, found: Any) -> Any:
+        return found.astype(self.type.dtype, copy=False) if isinstance(found, np.ndarray) else found
+
+
+class Results(NamedTuple):
+    """A tree whose leaves are `Output`s, or whatever the function gave that was not traced."""
+
+    leaves: list[Any]
+    structure: Any
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Output)]
+
+    def filled(self, found: Iterable[Any]) -> Any:
+        """The tree, with the next of what was found in place of each output."""
+        rest = iter(found)
+        leaves = [x.restored(next(rest)) if isinstance(x, Output) else x for x in self.leaves]
+        return self.structure.unflatten(leaves)
+
+
 class Graph(NamedTuple):
-    """`options` are the request's steps, output and wrt."""
-
     inputs: dict[str, Any]
-    options: dict[str, Any]
-    shape: Shape
-    dtype: DType
-    # Of every input and step, by name.
-    shapes: Mapping[str, Shape]
+    steps: list[dict[str, Any]]
+    value: Results
+    aux: Results
+    # By position: a tree of the names of the inputs that stand for the argument.
+    varying: dict[int, tuple[list[str | None], Any]]
 
-    def gradients(self, reply: Mapping[str, Any]) -> tuple[Any, ...]:
-        return tuple(reply["grads"][name] for name in self.options["wrt"])
+    @property
+    def wrt(self) -> list[str]:
+        return [name for names, _ in self.varying.values() for name in names if name]
+
+    def gradients(self, found: Mapping[str, Any]) -> dict[int, Any]:
+        return {
+            place: structure.unflatten([name and found[name] for name in names])
+            for place, (names, structure) in self.varying.items()
+        }
+
+
+def capture_run(
+    function: Callable[..., Any], arguments: Sequence[Any], keep: Any
+) -> tuple[Graph, list[bool]]:
+    """Arrays, handles and floats become stand-ins. Also tells which outputs are to be kept."""
+    trace = Trace([])
+    with trace.recording():
+        result = _call(function, [_with_stand_ins(trace, each) for each in arguments], {})
+        kept = trees.spread("keep", keep, result)
+        if any(type(flag) is not bool for flag in kept):
+            raise InvalidArgumentError("keep must be True, False, or a tree of those", "keep")
+        value = _results(result, kept)
+    inputs, steps = trace.request([each.name for each in value.outputs])
+    flags = [flag for flag, x in zip(kept, value.leaves, strict=True) if isinstance(x, Output)]
+    return Graph(inputs, steps, value, _results(None, []), {}), flags
 
 
 def capture(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
-    argnums: Sequence[int],
+    argnums: int | Sequence[int] | None,
     copy: bool = False,
+    has_aux: bool = False,
 ) -> Graph:
-    """With `copy`, the graph holds the arrays as they are now, whatever becomes of them later."""
+    """Only the arguments in `argnums` become stand-ins; with None, all that are floating do.
+
+    With `copy`, the graph holds the arrays as they are now, whatever becomes of them later.
+    """
+    as_trees: set[int] = set()
+    while True:
+        try:
+            return _capture(function, arguments, keywords, argnums, copy, has_aux, as_trees)
+        except _FieldUsed as used:
+            as_trees.add(used.place)
+
+
+def _capture(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    argnums: int | Sequence[int] | None,
+    copy: bool,
+    has_aux: bool,
+    as_trees: set[int],
+) -> Graph:
     given = [_frozen(each, copy) for each in arguments]
     trace = Trace(unchanging=[each for each in given if type(each) is np.ndarray])
-    if any(type(n) is not int or not -len(given) <= n < len(given) for n in argnums):
-        detail = f"argnums is {quote(argnums)}, but there are {len(given)} positional arguments"
-        raise InvalidArgumentError(detail, "argnums")
-    places = [number % len(given) for number in argnums]
+    if argnums is None:
+        places = [place for place, each in enumerate(given) if _is_floating_tree(each)]
+    else:
+        places = trees.places_of(argnums, len(given))
+    flat = {place: _leaves(given[place], place in as_trees) for place in places}
+    others = [each for place, each in enumerate(given) if place not in flat]
+    lender = _lender([*others, *(leaf for leaves, _ in flat.values() for leaf in leaves)])
+    varying = {}
     with trace.recording():
-        for place, tensor in _differentiable(given, places).items():
-            given[place] = Traced(trace, trace.input(tensor), tensor.shape, tensor.dtype)
-            given[place].is_array = starts_as_array(arguments[place])
-        wrt = [given[place].name for place in places]
-        try:
-            result = function(*given, **keywords)
-        except ValueError as error:
-            # NumPy hides why it could not store a stand-in behind "setting an array element".
-            if isinstance(error.__cause__, TraceError):
-                hint = "use np.stack, or np.zeros_like of a traced value"
-                raise TraceError(f"a NumPy array cannot hold traced values; {hint}") from error
-            raise
-        if not isinstance(result, Symbolic | np.ndarray | np.generic | int | float):
-            raise TraceError(f"a traced function must return one tensor, not {quote(result)}")
-        out = lift(result)
-    return Graph(*trace.request(out.name, wrt), out.shape, out.dtype, trace.shapes)
+        for place, (leaves, structure) in flat.items():
+            names: list[str | None] = []
+            for at, leaf in enumerate(leaves):
+                if argnums is None and not (structure.is_leaf() or _is_floating(leaf)):
+                    names.append(None)
+                    continue
+                tensor = _differentiable(
+                    place, leaf if structure.is_leaf() else _frozen(leaf, copy), lender
+                )
+                leaves[at] = _stand_in_for(trace, leaf, tensor, place)
+                names.append(leaves[at].name)
+            given[place], varying[place] = structure.unflatten(leaves), (names, structure)
+        result, extra = trees.split_aux(_call(function, given, keywords), has_aux)
+        trees.check_tensors("a traced function's results", leaves := trees.flatten(result)[0])
+        value, aux = _results(result, [True] * len(leaves)), _results(extra, None)
+    graph = Graph({}, [], value, aux, varying)
+    inputs, steps = trace.request([x.name for x in value.outputs + aux.outputs], graph.wrt)
+    return graph._replace(inputs=inputs, steps=steps)
 
 
 def keeping_symbolic(value: Any) -> Any:
     """For `as_arrays`, where a handle may stand for an array."""
-    return (
-        value
-        if isinstance(value, Symbolic) and not isinstance(value, Traced)
-        else np.asarray(value)
-    )
+    is_handle = isinstance(value, Symbolic) and not isinstance(value, Traced)
+    return value if is_handle else np.asarray(value)
+
+
+def _call(
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except ValueError as error:
+        # NumPy hides why it could not store a stand-in behind "setting an array element".
+        if isinstance(error.__cause__, TraceError):
+            hint = "use np.stack, or np.zeros_like of a traced value"
+            raise TraceError(f"a NumPy array cannot hold traced values; {hint}") from error
+        raise
+
+
+def _results(tree: Any, is_sent: Sequence[bool] | None) -> Results:
+    """A leaf that is not traced stays here, unless it `is_sent`."""
+    leaves, structure = trees.flatten(tree)
+    for at, leaf in enumerate(leaves):
+        if isinstance(leaf, Symbolic) or (is_sent and is_sent[at] and trees.is_tensor(leaf)):
+            out = lift(leaf)
+            sent = out if out.dtype in NAMES else converted(out, np.dtype("i4"))
+            leaves[at] = Output(sent.name, TensorType(out.shape, out.dtype))
+    return Results(leaves, structure)
+
+
+def _with_stand_ins(trace: Trace, tree: Any) -> Any:
+    leaves, structure = trees.flatten(tree)
+    if not any(map(_is_stood_in, leaves)):
+        return tree
+    return structure.unflatten([_stand_in(trace, x) if _is_stood_in(x) else x for x in leaves])
+
+
+def _is_stood_in(leaf: object) -> bool:
+    """An array of a dtype that the wire lacks stays a constant, which goes when it is used."""
+    if type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, np.floating | np.complexfloating):
+        return getattr(leaf, "dtype", None) in NAMES
+    return type(leaf) is float or isinstance(leaf, Symbolic)
+
+
+def _stand_in(trace: Trace, leaf: Any) -> Traced:
+    if isinstance(leaf, Traced):
+        return lift(leaf)
+    tensor = keeping_symbolic(leaf)
+    found = Traced(trace, trace.argument(tensor), tensor.shape, tensor.dtype)
+    found.is_weak = type(leaf) is float
+    return found.as_array(starts_as_array(leaf))
+
+
+class _FieldUsed(BaseException):
+    """It is no Exception, so that it passes through the traced function's own handlers."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+
+class _NamedRows(Traced):
+    """A named tuple that NumPy reads as one array. It is one, until a field is asked for."""
+
+    def __getattribute__(self, name: str) -> Any:
+        fields, place = object.__getattribute__(self, "__dict__").get("_tuple", ((), 0))
+        if name in fields and name not in ("name", "shape", "dtype", "trace"):
+            raise _FieldUsed(place)
+        return super().__getattribute__(name)
+
+
+def _stand_in_for(trace: Trace, leaf: Any, tensor: Any, place: int) -> Traced:
+    kind = _NamedRows if hasattr(leaf, "_fields") else Traced
+    found = kind(trace, trace.input(tensor), tensor.shape, tensor.dtype)
+    found.is_array, found.labels = starts_as_array(leaf), labels_of(leaf)
+    if kind is _NamedRows:
+        vars(found)["_tuple"] = (*leaf._fields, "_replace", "_asdict"), place
+    return found
+
+
+def _leaves(argument: Any, is_tree: bool) -> tuple[list[Any], Any]:
+    """An argument that is a list or a tuple is one array if NumPy reads it as one."""
+    if isinstance(argument, list | tuple) and not is_tree:
+        try:
+            is_array = np.asarray(argument).dtype.kind != "O"
+        except (ValueError, TraceError):
+            is_array = False
+        if is_array:
+            return [argument], trees.flatten(0)[1]
+    return trees.flatten(argument)
 
 
 def _frozen(argument: Any, copy: bool) -> Any:
@@ -81,19 +240,35 @@ def _frozen(argument: Any, copy: bool) -> Any:
     return frozen
 
 
-def _differentiable(arguments: list[Any], places: list[int]) -> dict[int, Any]:
+def _lender(leaves: Iterable[Any]) -> Any:
     """Numbers and lists take the dtype of the widest floating array among all the arguments."""
-    dtypes = (getattr(each, "dtype", None) for each in arguments)
-    lender = widest([d for d in dtypes if isinstance(d, np.dtype) and d in FLOATS + COMPLEX])
-    real, found = np.zeros((), lender).real, {}
-    for place in places:
-        name, value = f"argument {place}", arguments[place]
-        if type(value) is float and abs(value) < LARGEST_HALF:
-            # The usual case, for which the checks below would take a tenth of a whole call.
-            found[place] = np.array(value, real.dtype)
-            continue
-        found[place] = as_arrays({"lender": real, name: value}, keeping_symbolic)[name]
-        if found[place].dtype.kind == "i":
-            detail = f"{name} is {found[place].dtype} and has no gradient; give it a floating dtype"
-            raise InvalidArgumentError(detail, "argnums")
+    dtypes = (getattr(each, "dtype", None) for each in leaves)
+    floating = [each for each in dtypes if isinstance(each, np.dtype) and each in FLOATS + COMPLEX]
+    return np.zeros((), widest(floating)).real
+
+
+def _differentiable(place: int, value: Any, lender: Any) -> Any:
+    if type(value) is float and abs(value) < LARGEST_HALF:
+        # The usual case, for which the checks below would take a tenth of a whole call.
+        return np.array(value, lender.dtype)
+    name = f"argument {place}"
+    found = as_arrays({"lender": lender, name: value}, keeping_symbolic)[name]
+    if not has_gradient(found.dtype):
+        detail = f"{name} is {found.dtype} and has no gradient; give it a floating dtype"
+        raise InvalidArgumentError(detail, "argnums")
     return found
+
+
+def _is_floating_tree(argument: Any) -> bool:
+    """A list of integers counts too, as it does wherever a client takes a tensor."""
+    if isinstance(argument, list) and _leaves(argument, False)[1].is_leaf():
+        return True
+    return any(map(_is_floating, trees.flatten(argument)[0]))
+
+
+def _is_floating(leaf: Any) -> bool:
+    if not hasattr(leaf, "dtype"):
+        return isinstance(leaf, float | complex)
+    if isinstance(leaf.dtype, np.dtype):
+        return has_gradient(leaf.dtype)
+    return has_gradient(as_arrays({"an argument": leaf})["an argument"].dtype)

@@ -9,35 +9,26 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gradserve.tracing.arithmetic import astype
 from gradserve.tracing.steps import lift, rule_for, step
 from gradserve.tracing.values import RULES, Traced
-from gradserve_core.dtypes import DType, promote
 from gradserve_core.errors import TraceError
 
 
 def reduction(op: str, x: Any, axis: Any, keepdims: bool, **options: Any) -> Traced:
     x = lift(x)
-    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    # NumPy's ufuncs reduce a 0-d value along axis 0 or -1, and its statistics refuse to.
+    is_lenient = not x.ndim and axis in (0, -1) and op in ("sum", "prod", "amax", "amin")
+    axes = (
+        tuple(range(x.ndim)) if axis is None or is_lenient else normalize_axis_tuple(axis, x.ndim)
+    )
     if not axes:
         # To NumPy, no axes mean none; on the wire they mean all.
         return reduction(op, x.reshape(*x.shape, 1), -1, False, **options)
-    shape = tuple(
-        1 if n in axes else size for n, size in enumerate(x.shape) if keepdims or n not in axes
-    )
-    options |= {"keepdim": True} if keepdims else {}
-    return step(op, shape, _result_dtype(op, x.dtype), x=x, axis=axes, **options)
+    return step(op, {"x": x}, axis=axes, **options, **({"keepdims": True} if keepdims else {}))
 
 
 def scan(op: str, x: Any, axis: int | None, **options: Any) -> Traced:
     x = lift(x)
     x = x.ravel() if axis is None or not x.ndim else x
-    axis = normalize_axis_index(axis or 0, x.ndim)
-    return step(op, x.shape, _result_dtype(op, x.dtype), x=x, axis=axis, **options)
-
-
-def _result_dtype(op: str, dtype: DType) -> DType:
-    if op in ("amax", "amin"):
-        return dtype
-    keeps_whole = op.removeprefix("cum") in ("sum", "prod") and dtype.kind in "bi"
-    return np.dtype("i8") if keeps_whole else promote(dtype, 1.0)
+    return step(op, {"x": x}, axis=normalize_axis_index(axis or 0, x.ndim), **options)
 
 
 def _accumulating(op: str) -> Any:
@@ -59,25 +50,13 @@ RULES[np.max] = RULES[np.amax] = _extreme("amax")
 RULES[np.min] = RULES[np.amin] = _extreme("amin")
 
 
-@rule_for(np.var)
-def _var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    squares = np.abs(a - np.mean(a, axis, keepdims=True)) ** 2
-    mean = np.mean(squares, axis, keepdims=keepdims)
-    count = _count(a, axis)
-    return mean * (count / (count - ddof) if count > ddof else math.inf) if ddof else mean
+def _spread(op: str) -> Any:
+    return lambda a, axis=None, *, ddof=0, keepdims=False: reduction(
+        op, a, axis, keepdims, ddof=ddof
+    )
 
 
-@rule_for(np.std)
-def _std(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    # As a norm, whose gradient in a constant lane is 0 where a square root's would be NaN.
-    scale = (count - ddof) ** -0.5 if (count := _count(a, axis)) > ddof else math.inf
-    deviations = (a - np.mean(a, axis, keepdims=True)) * scale
-    return _vector_norm(deviations, axis=axis, keepdims=keepdims)
-
-
-def _count(a: Any, axis: Any) -> int:
-    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
-    return int(math.prod(a.shape[n] for n in axes))
+RULES[np.var], RULES[np.std] = _spread("var"), _spread("std")
 
 
 @rule_for(np.linalg.vector_norm)

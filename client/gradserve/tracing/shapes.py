@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradserve.tracing.arithmetic import astype
-from gradserve.tracing.steps import lift, list_step, operand, operands, rule_for, stand_in, step
+from gradserve.tracing.steps import lift, operand, operands, rule_for, stand_in, step
 from gradserve.tracing.values import RULES, Traced, View, is_scalar
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import InvalidArgumentError, TraceError
@@ -19,12 +19,12 @@ RULES[np.size] = lambda a, axis=None: np.size(stand_in(a), axis)
 
 
 def _reshaped(x: Traced, shape: Shape) -> Traced:
-    return step("reshape", shape, x.dtype, x=x, shape=shape)
+    return step("reshape", {"x": x}, shape=shape)
 
 
 def _unknown(*values: Traced) -> NoReturn:
     # It depends on a memory layout that a trace does not have.
-    detail = "a write in place cannot be traced while a reshape that may be a view is live"
+    detail = "a reshape may be a view, so a write in place cannot be traced through it or past it"
     raise TraceError(f"{detail}; write a = a + b, or use .copy()")
 
 
@@ -50,7 +50,7 @@ for _function in (np.reshape, np.ravel, np.squeeze, np.expand_dims):
 
 
 def _permuted(x: Traced, axes: Shape) -> Traced:
-    return step("transpose", tuple(x.shape[n] for n in axes), x.dtype, x=x, axes=axes)
+    return step("transpose", {"x": x}, axes=axes)
 
 
 def _permuting(function: Callable[..., Any]) -> Callable[..., Traced]:
@@ -87,10 +87,10 @@ def _get_item(x: Any, index: Any) -> Traced:
     lists, like = _lists(index, x.shape), stand_in(x)[index]
 
     def read(x: Traced) -> Traced:
-        return step("slice", like.shape, x.dtype, x=x, **lists)
+        return step("slice", {"x": x}, **lists)
 
     def write(x: Traced, new: Traced) -> Traced:
-        return step("set_value", x.shape, x.dtype, x=x, value=new, **lists)
+        return step("set_value", {"x": x, "value": new}, **lists)
 
     result = read(x).as_array(isinstance(like, np.ndarray))
     # NumPy copies if the index holds a 0-d array.
@@ -101,7 +101,7 @@ def _get_item(x: Any, index: Any) -> Traced:
 def set_value(x: Any, index: Any, value: Any) -> Traced:
     x = lift(x)
     value, lists = operand(value, x.dtype), _lists(index, x.shape)
-    return step("set_value", x.shape, x.dtype, x=x, value=value, **lists).as_array()
+    return step("set_value", {"x": x, "value": value}, **lists).as_array()
 
 
 def _along(axis: int, part: slice | int) -> tuple[Any, ...]:
@@ -115,16 +115,24 @@ def _flip(m: Any, axis: Any = None) -> Traced:
 
 
 @rule_for(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    a = lift(a)
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
     axis = normalize_axis_index(axis, a.ndim)
+    if n and (prepend is not None or append is not None):
+        end = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        parts = [lift(each) for each in (prepend, a, append) if each is not None]
+        a = _concatenate([each if each.ndim else _spread(each, end) for each in parts], axis)
     for _ in range(n):
-        a = a[_along(axis, slice(1, None))] - a[_along(axis, slice(-1))]
+        later, earlier = a[_along(axis, slice(1, None))], a[_along(axis, slice(-1))]
+        a = later != earlier if a.dtype == bool else later - earlier
     return a
 
 
 def _spread(x: Traced, shape: Any) -> Traced:
     shape = np.broadcast_to(stand_in(x), shape).shape
-    return step("broadcast_to", shape, x.dtype, x=x, shape=shape).as_array()
+    return step("broadcast_to", {"x": x}, shape=shape).as_array()
 
 
 def _read_only(*values: Traced) -> NoReturn:
@@ -149,14 +157,12 @@ RULES[np.ones_like] = lambda a, dtype=None: _full_like(a, 1, dtype)
 
 @rule_for(np.concatenate)
 def _concatenate(arrays: Any, axis: int | None = 0) -> Traced:
-    found, dtype = operands(*(arrays if axis is not None else map(np.ravel, arrays)))
+    found, _ = operands(*(arrays if axis is not None else map(np.ravel, arrays)))
     parts = [lift(each) for each in found]
     axis = normalize_axis_index(axis or 0, parts[0].ndim)
     if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
         raise ValueError(f"shapes {[part.shape for part in parts]} differ beside axis {axis}")
-    shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    return list_step("concatenate", tuple(shape), dtype, parts, axis=axis)
+    return step("concatenate", {"x": parts}, axis=axis)
 
 
 @rule_for(np.stack)

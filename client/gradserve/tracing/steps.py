@@ -1,13 +1,14 @@
-"""Records single steps, and works out the shapes and dtypes that a traced function can see."""
+"""Records single steps, and turns what they are given into operands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
+from gradserve.tracing.inference import result_types
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar, starts_as_array
-from gradserve_core.dtypes import INTEGERS, MASK, NAMES, DType, Shape, promote, unsupported_dtype
+from gradserve_core.dtypes import INT8, INTEGERS, MASK, NAMES, DType, promote, unsupported_dtype
 from gradserve_core.errors import TraceError
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -23,31 +24,31 @@ def rule_for(*keys: object) -> Callable[[Rule], Rule]:
     return register
 
 
-def step(op: str, shape: Shape, dtype: DType, /, **arguments: Any) -> Traced:
-    trace = _trace()
-    reads = [each.name for each in arguments.values() if isinstance(each, Traced)]
-    named = {
-        key: each.name if isinstance(each, Traced) else each for key, each in arguments.items()
-    }
-    return Traced(trace, trace.step(op, named, reads), shape, dtype)
-
-
-def list_step(op: str, shape: Shape, dtype: DType, x: list[Traced], **options: Any) -> Traced:
-    names = [each.name for each in x]
-    return Traced(_trace(), _trace().step(op, {"x": names, **options}, names), shape, dtype)
+def step(op: str, given: Mapping[str, Any], /, **options: Any) -> Traced:
+    """`given` has its operands: traced values, numbers, or a list of traced values."""
+    trace, named, reads = active_trace(), dict(given), []
+    shape, dtype = result_types(op, given, options)[0]
+    for key, each in given.items():
+        if isinstance(each, Traced):
+            named[key] = name = each.name
+            reads.append(name)
+        elif type(each) is list:
+            named[key] = [part.name for part in each]
+            reads += named[key]
+    return Traced(trace, trace.step(op, named | options, reads), shape, dtype)
 
 
 def lift(value: Any) -> Traced:
     """Anything that is not traced yet becomes an input."""
-    trace = _trace()
+    trace = active_trace()
     if isinstance(value, Traced):
         if value.trace is not trace:
             raise TraceError(f"{value!r} is left over from another call; do not keep traced values")
         return value
     tensor: Any = value if isinstance(value, Symbolic) else _array(value)
+    if tensor.dtype == MASK:
+        return step("not_equal", {"x": lift(tensor.astype("f2")), "y": 0})
     if tensor.dtype not in NAMES:
-        if tensor.dtype == MASK:
-            return step("not_equal", tensor.shape, MASK, x=lift(tensor.astype("f2")), y=0)
         if not np.can_cast(tensor.dtype, "i8"):
             raise unsupported_dtype("a constant", tensor.dtype.name)
         tensor = tensor.astype("i8")
@@ -56,17 +57,27 @@ def lift(value: Any) -> Traced:
     return constant.as_array(starts_as_array(value))
 
 
+def converted(x: Traced, dtype: DType) -> Traced:
+    if dtype == MASK:
+        return step("not_equal", {"x": x, "y": 0})
+    if dtype not in NAMES and dtype != INT8:
+        raise unsupported_dtype("astype's result", dtype.name)
+    return step("astype", {"x": x}, dtype=dtype.name)
+
+
 def operands(*values: Any) -> tuple[list[Any], DType]:
     """Traced values and numbers, and the dtype that they promote to."""
     given: list[Any] = [
         each if isinstance(each, Symbolic) or type(each) in (*NUMBERS, complex) else _array(each)
         for each in values
     ]
-    dtype = promote(*[getattr(each, "dtype", each) for each in given])
+    dtype = promote(*[0.0 if is_weak(each) else getattr(each, "dtype", each) for each in given])
     for place, each in enumerate(given):
         # The wire has no complex number and no small integer, so those go in the result's dtype.
         if type(each) is complex or (type(each) is np.ndarray and _is_small_integer(each.dtype)):
             given[place] = lift(np.asarray(each, dtype))
+        elif is_weak(each) and each.dtype != dtype:
+            given[place] = converted(lift(each), dtype)
         else:
             given[place] = operand(each, dtype)
     return given, dtype
@@ -83,15 +94,29 @@ def operand(value: Any, dtype: DType) -> Any:
     return float(value)
 
 
-def elementwise(op: str, *values: Any, floating: bool = False, mask: bool = False) -> Traced:
-    found, dtype = operands(*values)
-    dtype = MASK if mask else promote(dtype, 1.0) if floating else dtype
-    return step(op, broadcast_shape(*found), dtype, **dict(zip("xy", found, strict=False)))
+def elementwise(op: str, *values: Any) -> Traced:
+    if all(map(_is_ready, values)):
+        return step(op, dict(zip("xyz", values, strict=False)))
+    result = step(op, dict(zip("xyz", operands(*values)[0], strict=False)))
+    return weak_if_all_are(result, values)
 
 
-def broadcast_shape(*values: Any) -> Shape:
-    shapes = {each.shape for each in values if isinstance(each, Traced)} - {()}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+def _is_ready(value: Any) -> bool:
+    """Whether it is an operand as it stands. That is usual, and saves a third of a step's time."""
+    if type(value) is Traced:
+        return not value.is_weak and value.trace is Trace.active()
+    return type(value) is float or (type(value) is int and abs(value) < 2**63)
+
+
+def is_weak(value: object) -> bool:
+    return isinstance(value, Traced) and value.is_weak
+
+
+def weak_if_all_are(result: Traced, values: Any) -> Traced:
+    """What is computed from Python's numbers alone is weak, as those are."""
+    if not result.shape and result.dtype == np.float64:
+        result.is_weak = all(type(each) in NUMBERS or is_weak(each) for each in values)
+    return result
 
 
 def stand_in(value: Any) -> Any:
@@ -99,7 +124,7 @@ def stand_in(value: Any) -> Any:
     return np.False_ if is_scalar(value) else np.broadcast_to(np.False_, value.shape)
 
 
-def _trace() -> Trace:
+def active_trace() -> Trace:
     if (trace := Trace.active()) is None:
         raise TraceError("a resident tensor can be computed with only inside a traced function")
     return trace

@@ -4,32 +4,35 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partialmethod
 from typing import Any, NamedTuple, NoReturn
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from gradserve.tracing.labels import Labelled, labels_after, method_options
 from gradserve.tracing.trace import Trace
-from gradserve_core.dtypes import DType, Shape
+from gradserve_core.dtypes import MASK, DType, Shape
 from gradserve_core.errors import TraceError
 
 # By NumPy's function or ufunc, or by an operator's name. The rules' modules fill it.
 RULES: dict[object, Callable[..., Any]] = {}
+_ARRAY_ATTRIBUTES = frozenset(dir(np.ndarray))
 
 
-class Symbolic(NDArrayOperatorsMixin):
+class Symbolic(NDArrayOperatorsMixin, Labelled):
     """A tensor whose elements are not here. In a trace, what is done to it is recorded."""
 
     shape: Shape
     dtype: DType
     # With no axes, NumPy has both scalars and arrays, and only an array can change in place.
     is_array = True
+    # So that `series * x` comes here, and pandas does not ask for x's elements.
+    __pandas_priority__ = 5000
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         vars(self).update(shape=shape, dtype=dtype)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if hasattr(np.ndarray, name):
+        if name in _ARRAY_ATTRIBUTES:
             raise TraceError(f"setting .{name} cannot be traced; make a new array, as reshape does")
         super().__setattr__(name, value)
 
@@ -82,7 +85,14 @@ class Symbolic(NDArrayOperatorsMixin):
 
     __hash__ = object.__hash__
 
+    def __pow__(self, other: Any) -> Any:
+        # An array's operator squares a mask to int8, though np.power gives int64.
+        is_square = self.dtype == MASK and type(other) is int and other == 2 and not is_scalar(self)
+        return np.square(self) if is_square else super().__pow__(other)
+
     def _method(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self.labels:
+            options = method_options(function.__name__, self.labels, arguments, options)
         return function(self, *arguments, **options)
 
     sum = partialmethod(_method, np.sum)
@@ -126,7 +136,9 @@ class Symbolic(NDArrayOperatorsMixin):
         self._refuse("a branch (if, while, and, or, max, min; use np.where instead)")
 
     __array__ = partialmethod(
-        _refuse, "np.array, np.asarray or a NumPy array's method (use np.stack, or @ for X.dot)"
+        _refuse,
+        "np.array, np.asarray, or a method of an array or a DataFrame "
+        "(use np.stack, or @ for X.dot, or frame.to_numpy() @ w)",
     )
     __float__ = partialmethod(_refuse, "float() or the math module")
     __complex__ = partialmethod(_refuse, "complex()")
@@ -148,15 +160,27 @@ class View(NamedTuple):
 
 
 class Traced(Symbolic):
+    """A weak one stands for a Python float, and adopts its partner's dtype as that would."""
+
     trace: Trace
-    name: str
+    _name: str
+    _parent_name: str
     origin: View | None = None
-    views: WeakValueDictionary[int, "Traced"] | None = None
-    is_constant = is_array = False
+    is_constant = is_array = is_weak = False
 
     def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
-        vars(self).update(trace=trace, name=name, shape=shape, dtype=dtype)
-        trace.shapes[name] = shape
+        vars(self).update(trace=trace, _name=name, shape=shape, dtype=dtype)
+
+    @property
+    def name(self) -> str:
+        """The step that has its elements now. A view is read anew after a write to its parent."""
+        if (view := self.origin) and (parent := view.parent.name) != self._parent_name:
+            self._name, self._parent_name = view.read(view.parent).name, parent
+        return self._name
+
+    def overwrite(self, new: "Traced") -> None:
+        """For a value that is no view."""
+        self._name = new.name
 
     def as_array(self, is_array: bool = True) -> "Traced":
         self.is_array = is_array
@@ -164,8 +188,8 @@ class Traced(Symbolic):
 
     def viewing(self, view: View) -> "Traced":
         if not (is_scalar(self) or is_scalar(parent := view.parent)):
-            self.origin, parent.views = view, parent.views or WeakValueDictionary()
-            parent.views[id(self)] = self
+            self.origin = view
+            self._parent_name = parent.name
         return self
 
     def __copy__(self) -> Any:
@@ -200,13 +224,29 @@ def starts_as_array(value: object) -> bool:
 
 
 def _apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
-    if Trace.active() is None and key not in (np.shape, np.ndim, np.size):
+    if (trace := Trace.active()) is None and key not in (np.shape, np.ndim, np.size):
         raise TraceError(
             f"{title} works on a resident or traced tensor only inside a function that "
-            "value_and_grad, grad or vjp is tracing; a handle's .numpy() fetches its elements"
+            "a client's run, grad or vjp is tracing; a handle's .numpy() fetches its elements"
         )
     if key not in RULES:
         raise TraceError(f"{title} cannot be traced; docs/graphs.md lists what can")
+    if trace is None or trace.is_in_call:
+        return _follow(key, title, arguments, options)
+    trace.is_in_call = True
+    try:
+        labels = labels_after(key, title, arguments, options)
+        result = _follow(key, title, arguments, options)
+        if labels:
+            # A matrix times a vector is a matrix of one row.
+            result = result[None] if labels.axes is None and result.ndim == 1 else result
+            result.labels = labels
+        return result
+    finally:
+        trace.is_in_call = False
+
+
+def _follow(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
     try:
         return RULES[key](*arguments, **options)
     except TypeError as error:

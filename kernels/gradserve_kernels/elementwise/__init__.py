@@ -1,24 +1,27 @@
-"""A run of elementwise steps as one pass over memory.
+"""Computes a tree of elementwise primitives in one pass over memory.
 
-The run is a program for a small stack machine. Programs are data, so four kernels serve them all.
+The tree is bytecode for a small stack machine. Bytecode is data, so four kernels serve every tree.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradserve_core.dtypes import DType, Shape
+from gradserve_core.dtypes import DType, Shape, kind_of
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
 
 MOST_OPERANDS = 8
 MOST_INSTRUCTIONS = 32
-STACK_DEPTH = 2
+STACK_DEPTH = 4
 WARP_ELEMENTS = 512
-# In place of an operand's number.
+# These stand in place of an operand's number.
 NOTHING, STACK = MOST_OPERANDS, MOST_OPERANDS + 1
-# The ops that cost more than an addition.
-_WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "power"], 3)
+# On a GPU, a primitive with this much work runs in a loop. Unrolled, its code would be too long.
+LOOPED_WORK = 5
 
 
 class StridedView(NamedTuple):
@@ -30,18 +33,27 @@ class StridedView(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A window with the program's shape, or with none the constant `value`."""
+    """A view with the bytecode's shape. Without a view it is one number: the literal in `slot` if
+    there is one, and else `number`.
+    """
 
     dtype: DType
-    window: StridedView | None
-    value: complex = 0
+    view: StridedView | None
+    number: Any = 0
+    slot: int | None = None
+
+    def scalar(self, literals: Sequence[float], machine: DType) -> Any:
+        """Its number, rounded to its own dtype and then held in the machine's."""
+        found = np.array(self.number if self.slot is None else literals[self.slot], self.dtype)
+        return (found if machine.kind == "c" else found.real).astype(machine)
 
 
 class Instruction(NamedTuple):
-    """Sets `held = op(held, operand)`, or the other way round, and rounds that to `dtype`.
+    """Replaces the top of the stack with `op` of it, rounded to `dtype`.
 
-    An op is a NumPy ufunc's name, "sigmoid", "copy", or "load", which pushes what is held.
-    `keep(x, mask)` is x or 0, and `drop` is its opposite.
+    An op is an elementwise primitive's name, "copy", which only rounds, or "load", which pushes
+    `operand`. A second argument is `operand`, or is popped too if that is STACK. `is_swapped`
+    exchanges the two. If `takes_stack(op)`, all arguments are popped, and the last was on top.
     """
 
     op: str
@@ -51,7 +63,7 @@ class Instruction(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Bytecode:
     """Its inputs are named by their operands' numbers, and `out` is the buffer of `target`.
 
     With `is_summed`, `out` instead gets `partial_sums` numbers that add up to the results' sum.
@@ -64,10 +76,14 @@ class Program:
     dtype: DType
     is_summed: bool
 
+    @cached_property
+    def has_literals(self) -> bool:
+        return any(operand.slot is not None for operand in self.operands)
+
     @property
     def work_per_element(self) -> int:
-        """In the units of `Job.work`."""
-        work = 2 + sum(_WORK.get(instruction.op, 1) for instruction in self.code)
+        """A lower estimate, in the units of `Job.work`."""
+        work = 2 + sum(min(3, work_of(instruction.op)) for instruction in self.code)
         # A sum is formed in 64 bits, so narrower results are converted first.
         return work + 2 * (self.is_summed and self.machine.itemsize < 8)
 
@@ -76,13 +92,21 @@ class Program:
         return math.prod(self.target.shape) * self.work_per_element
 
 
+def work_of(op: str) -> int:
+    return ELEMENTWISE[op].work if op in ELEMENTWISE else 1
+
+
+def takes_stack(op: str) -> bool:
+    return op in ELEMENTWISE and (ELEMENTWISE[op].arity > 2 or work_of(op) >= LOOPED_WORK)
+
+
 def machine_for(dtype: DType) -> DType:
-    """The dtype that is computed in. bfloat16's kind is V."""
-    if dtype.kind in "fV":
+    """The dtype in which values of that one are computed."""
+    if kind_of(dtype) == "f":
         return np.dtype("f8" if dtype.itemsize == 8 else "f4")
     return np.dtype("c16" if dtype.kind == "c" else "i8")
 
 
 def partial_sums(size: int) -> int:
-    """How many a summed program writes: one for each warp, and few enough for one block to add."""
+    """How many summed bytecode writes: one for each warp, and few enough for one block to add."""
     return min(-(-size // WARP_ELEMENTS), 16384)

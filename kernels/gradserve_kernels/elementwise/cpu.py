@@ -1,14 +1,14 @@
-"""Runs a program with NumPy, on chunks that stay in the cache."""
+"""Runs bytecode with NumPy, on chunks that stay in the cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from gradserve_core.dtypes import DType
-from gradserve_kernels.elementwise import NOTHING, STACK, Program, StridedView
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
+from gradserve_kernels.elementwise import NOTHING, STACK, Bytecode, StridedView, takes_stack
 from gradserve_kernels.runtime.cpu.chunks import Boxes
 from gradserve_kernels.runtime.cpu.threads import elements_in_hand, parallel_map
 from gradserve_kernels.runtime.job import Array
@@ -18,84 +18,63 @@ CHUNK_ELEMENTS = 1 << 16
 BOXES_AT_ONCE = 1024
 
 
-def run(program: Program, out: Array, **inputs: Array) -> None:
-    shape, machine = program.target.shape or (1,), program.machine
+def run(bytecode: Bytecode, out: Array, literals: Sequence[float] = (), **inputs: Array) -> None:
+    shape, machine = bytecode.target.shape or (1,), bytecode.machine
     operands = [
-        _view(inputs[str(number)], window)
-        if window
-        else _converted(np.array(value, dtype), machine)
-        for number, (dtype, window, value) in enumerate(program.operands)
+        _view(inputs[str(number)], each.view) if each.view else each.scalar(literals, machine)
+        for number, each in enumerate(bytecode.operands)
     ]
-    target = None if program.is_summed else _view(out, program.target)
+    target = None if bytecode.is_summed else _view(out, bytecode.target)
     boxes = Boxes(shape, CHUNK_ELEMENTS)
 
     def work(number: int) -> Any:
         box = boxes[number]
         chunks = [_converted(each[box], machine) if each.ndim else each for each in operands]
-        results = _evaluate(program, chunks)
+        results = _evaluate(bytecode, chunks)
         if target is not None:
             target[box] = _converted(results, target.dtype)
             return None
         lengths = [len(range(size)[part]) for size, part in zip(shape, box, strict=True)]
         return _converted(np.broadcast_to(results, lengths), out.dtype).sum()
 
-    if program.is_summed:
+    if bytecode.is_summed:
         out[:] = 0
     for first in range(0, len(boxes), BOXES_AT_ONCE):
         numbers = range(first, min(first + BOXES_AT_ONCE, len(boxes)))
         sums = parallel_map(work, numbers, len(numbers) * boxes.size)
-        if program.is_summed:
+        if bytecode.is_summed:
             out[first // BOXES_AT_ONCE % len(out)] += np.sum(sums)
 
 
-def workspace(program: Program, **tensors: Array) -> int:
+def workspace(bytecode: Bytecode, **tensors: Array) -> int:
     """Each operand may be converted to a chunk of its own. The stack and one op need the rest."""
-    chunks = sum(each.window is not None for each in program.operands) + 8
-    elements = elements_in_hand(math.prod(program.target.shape), CHUNK_ELEMENTS)
-    return elements * chunks * program.machine.itemsize
+    chunks = sum(each.view is not None for each in bytecode.operands) + 12
+    elements = elements_in_hand(math.prod(bytecode.target.shape), CHUNK_ELEMENTS)
+    return elements * chunks * bytecode.machine.itemsize
 
 
-def _evaluate(program: Program, operands: list[Array]) -> Array:
+def _evaluate(bytecode: Bytecode, operands: list[Array]) -> Array:
     stack: list[Array] = []
-    for op, operand, is_swapped, dtype in program.code:
+    for op, operand, is_swapped, dtype in bytecode.code:
         if op == "load":
             stack.append(operands[operand])
             continue
-        arguments = [stack.pop()]
+        count = ELEMENTWISE[op].arity if takes_stack(op) else 1
+        arguments = [stack.pop() for _ in range(count)][::-1]
         if operand != NOTHING:
             arguments.append(stack.pop() if operand == STACK else operands[operand])
-        result = (_OWN.get(op) or getattr(np, op))(*arguments[:: -1 if is_swapped else 1])
-        stack.append(_converted(_converted(np.asarray(result), dtype), program.machine))
+        function = np.asarray if op == "copy" else ELEMENTWISE[op].function
+        result = function(*arguments[:: -1 if is_swapped else 1])
+        stack.append(_converted(_converted(np.asarray(result), dtype), bytecode.machine))
     return stack[0]
 
 
-def _view(buffer: Array, window: StridedView) -> Array:
-    strides = [stride * buffer.itemsize for stride in window.strides] or [0]
-    # As bits, since as_strided does not know bfloat16.
-    first = buffer.reshape(-1)[window.start :].view(f"V{buffer.itemsize}")
-    return as_strided(first, window.shape or (1,), strides).view(buffer.dtype)
+def _view(buffer: Array, view: StridedView) -> Array:
+    strides = [stride * buffer.itemsize for stride in view.strides] or [0]
+    # As bytes, since the buffer protocol does not know bfloat16.
+    memory, start = buffer.reshape(-1).view(np.uint8), view.start * buffer.itemsize
+    return np.ndarray(view.shape or (1,), buffer.dtype, memory, start, strides)
 
 
 def _converted(array: Array, dtype: DType) -> Array:
     return (array if dtype.kind == "c" else array.real).astype(dtype, copy=False)
-
-
-def _sigmoid(x: Array) -> Array:
-    is_low = x.real < 0
-    small = np.exp(np.where(is_low, x, -x))
-    return np.where(is_low, small, 1) / (1 + small)
-
-
-def _power(x: Array, y: Array) -> Array:
-    if x.dtype.kind != "i":
-        return np.power(x, y)
-    return np.where(y < 0, np.where(np.abs(x) == 1, x ** (y & 1), 0), x ** np.maximum(y, 0))
-
-
-_OWN: dict[str, Callable[..., Array]] = {
-    "copy": np.asarray,
-    "sigmoid": _sigmoid,
-    "power": _power,
-    "keep": lambda x, mask: np.where(mask, x, 0),
-    "drop": lambda x, mask: np.where(mask, 0, x),
-}

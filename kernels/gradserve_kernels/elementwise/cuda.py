@@ -1,22 +1,27 @@
-"""Launches a program, in slices if it is long."""
+"""Launches bytecode, in slices if it is long."""
 
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from gradserve_kernels.elementwise import MOST_OPERANDS, Program
-from gradserve_kernels.elementwise.plan import Plan, plan
+from gradserve_kernels.elementwise import MOST_OPERANDS, Bytecode
+from gradserve_kernels.elementwise.plan import Plan, plan, scalar_bits
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK, int64_struct
 from gradserve_kernels.runtime.cuda.runtime import pace, start
 from gradserve_kernels.runtime.job import Array
 
-# A plan lasts as long as the graph that its program belongs to.
-_plans: WeakKeyDictionary[Program, Plan] = WeakKeyDictionary()
+# A plan lasts as long as its bytecode.
+_plans: WeakKeyDictionary[Bytecode, Plan] = WeakKeyDictionary()
 
 
-def run(program: Program, out: Array, **inputs: Array) -> None:
-    launch, fields, warps, firsts = _plans.get(program) or _plans.setdefault(program, plan(program))
+def run(bytecode: Bytecode, out: Array, literals: Sequence[float] = (), **inputs: Array) -> None:
+    found = _plans.get(bytecode) or _plans.setdefault(bytecode, plan(bytecode))
+    launch, fields, warps, firsts = found
     addresses = [0] * MOST_OPERANDS
     for number, array in inputs.items():
         addresses[int(number)] = array.data.ptr
+    for at, operand in enumerate(bytecode.operands) if literals else ():
+        if operand.slot is not None:
+            addresses[at] = scalar_bits(operand, literals, bytecode.machine)[0]
     buffers = int64_struct(out.data.ptr, *addresses)
     for first in firsts:
         if first:

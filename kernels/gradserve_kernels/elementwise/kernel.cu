@@ -1,21 +1,19 @@
-// Runs the programs that __init__.py describes. A thread takes packets of four elements through
+// Runs the bytecode that __init__.py describes. A thread takes packets of four elements through
 // each instruction together, which makes decoding it cheap beside the memory traffic.
+//
+// opcodes.py puts the opcodes, and a list of CASEs for each form of op, in front of this file.
 #include "functions.cuh"
 #include "grid.cuh"
 #include "team.cuh"
 
 constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64;
 constexpr int PACKET = 4;
+constexpr int STACK_DEPTH = 4;
 
-// plan.py breaks each instruction into one or two of these. From TAKE on they have an operand.
-enum Op {
-  PUSH, ROUND_FLOAT16, ROUND_BFLOAT16, ROUND_32, NEGATIVE, CONJUGATE, ABS, SIGN, EXP, EXPM1, LOG,
-  LOG1P, SQRT, TANH, SIGMOID, TAKE, ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MAXIMUM, MINIMUM, EQUAL,
-  NOT_EQUAL, LESS, LESS_EQUAL, KEEP, DROP
-};
-enum Type { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, COMPLEX64, COMPLEX128, MASK };
+enum Type { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, COMPLEX64, COMPLEX128, MASK, INT8 };
 enum Access {
   CONSTANT,
+  LITERAL,   // A real number, whose bits stand in place of the operand's address.
   SINGLE,    // One element for all.
   PACKETS,   // A packet is one aligned stretch of memory.
   REPEATED,  // A packet is one element four times.
@@ -30,12 +28,12 @@ struct Operand {
   int64 strides[MAX_AXES];
 };
 
-// `at` is an operand's number, or a place on the stack.
+// `at` is an operand's number, or the place on the stack of the first of `arity` arguments.
 struct alignas(4) Word {
-  unsigned char op, at, is_on_stack, is_swapped;
+  unsigned char op, at, is_on_stack, arity;
 };
 
-struct Program {
+struct Bytecode {
   int64 size, rank, length;
   Divisor sizes[MAX_AXES];  // Innermost first.
   Operand target, operands[MOST_OPERANDS];
@@ -69,7 +67,8 @@ template <class Visit> __device__ void as_typed(int type, void* memory, Visit vi
     case INT64: return visit(static_cast<int64*>(memory));
     case COMPLEX64: return visit(static_cast<complex64*>(memory));
     case COMPLEX128: return visit(static_cast<complex128*>(memory));
-    default: return visit(static_cast<bool*>(memory));
+    // A mask's byte is 0 or 1, so it can be read and written as an int8.
+    default: return visit(static_cast<signed char*>(memory));
   }
 }
 
@@ -81,8 +80,8 @@ template <class T> struct alignas(sizeof(T) < 4 ? PACKET * sizeof(T) : VECTOR_BY
 
 // A thread's share of a warp's elements, in the type M that they are computed in.
 template <class M> struct Machine {
-  static constexpr int SIZE = 64 / sizeof(M), STACK_DEPTH = 2;
-  const Program& program;
+  static constexpr int SIZE = 64 / sizeof(M);
+  const Bytecode& bytecode;
   int64 first;
   // Whether the warp has all its elements.
   bool is_whole;
@@ -93,6 +92,7 @@ template <class M> struct Machine {
     if (operand.access <= SINGLE) {
       M constant;
       memcpy(&constant, operand.constant, sizeof(M));
+      if (operand.access == LITERAL) memcpy(&constant, &memory, sizeof(M) < 8 ? 4 : 8);
       if (operand.access == SINGLE) constant = read(operand, memory, 0);
       EACH(i) values[i] = constant;
     } else if (operand.access == PACKETS && is_whole) {
@@ -112,7 +112,7 @@ template <class M> struct Machine {
   }
 
   __device__ void store(void* memory, const M (&values)[SIZE]) const {
-    const Operand& target = program.target;
+    const Operand& target = bytecode.target;
     if (target.access == PACKETS && is_whole) {
       int64 offsets[SIZE / PACKET];
       locate_packets(target, offsets);
@@ -129,27 +129,33 @@ template <class M> struct Machine {
     // Indexed at run time, so it lies in memory and leaves the registers to the elements.
     M stack[STACK_DEPTH][SIZE];
 #pragma unroll 1
-    for (int at = 0; at < int(program.length); ++at) {
-      const Word word = program.code[at];
+    for (int at = 0; at < int(bytecode.length); ++at) {
+      const Word word = bytecode.code[at];
       if (word.op == PUSH) {
         EACH(i) stack[word.at][i] = held[i];
-      } else if (word.op < TAKE) {
-        apply(word.op, held);
-      } else {
+      } else if (word.op < FIRST_BINARY) {
+        apply_unary(word.op, held);
+      } else if (word.op < FIRST_TERNARY) {
         M other[SIZE];
         if (word.is_on_stack) EACH(i) other[i] = stack[word.at][i];
-        else load(program.operands[word.at], buffers.operands[word.at], other);
-        apply(word.op + SWAPPED * word.is_swapped, held, other);
+        else load(bytecode.operands[word.at], buffers.operands[word.at], other);
+        apply_binary(word.op, held, other);
+      } else if (word.op < FIRST_LOOPED) {
+        apply_ternary(word.op, stack + word.at, held);
+      } else {
+        EACH(i) stack[word.at + word.arity - 1][i] = held[i];
+        apply_looped(word.op, stack + word.at, word.arity);
+        EACH(i) held[i] = stack[word.at][i];
       }
     }
   }
 
  private:
   __device__ void locate_packets(const Operand& operand, int64 (&offsets)[SIZE / PACKET]) const {
-    if (program.rank == 1) {
+    if (bytecode.rank == 1) {
       EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = operand.start + index(i);
     } else {
-      EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = program.locate(operand, index(i));
+      EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = bytecode.locate(operand, index(i));
     }
   }
 
@@ -176,90 +182,71 @@ template <class M> struct Machine {
 
   __device__ M read(const Operand& operand, void* memory, int64 index) const {
     M value{};
-    if (index >= program.size) return value;
-    const int64 offset = program.locate(operand, index);
+    if (index >= bytecode.size) return value;
+    const int64 offset = bytecode.locate(operand, index);
     as_typed(operand.type, memory, [&](auto* typed) { value = convert<M>(typed[offset]); });
     return value;
   }
 
   __device__ void write(void* memory, int64 index, M value) const {
-    if (index >= program.size) return;
-    const int64 offset = program.locate(program.target, index);
-    as_typed(program.target.type, memory, [&](auto* typed) { assign(typed[offset], value); });
+    if (index >= bytecode.size) return;
+    const int64 offset = bytecode.locate(bytecode.target, index);
+    as_typed(bytecode.target.type, memory, [&](auto* typed) { assign(typed[offset], value); });
   }
 
   template <class T> __device__ static M rounded(M x) { return convert<M>(convert<T>(x)); }
 
-#define CASE_IF(name, applies, result) case name: if constexpr (applies) EACH(i) x[i] = result; break
-#define CASE(name, result) CASE_IF(name, true, result)
-// With a case of its own for each order, no register has to move.
-#define EITHER_WAY(name, applies, function) \
-  CASE_IF(name, applies, function(x[i], y[i])); \
-  CASE_IF(name + SWAPPED, applies, function(y[i], x[i]))
+// An op's expression names its arguments x, y and z.
+#define UNROLLED(opcode, applies, result, a, b, c) \
+  case opcode: \
+    if constexpr (applies) EACH(i) { \
+      [[maybe_unused]] const M x = a, y = b, z = c; \
+      held[i] = convert<M>(result); \
+    } \
+    break;
+#define UNARY(opcode, applies, swapped, result) UNROLLED(opcode, applies, (result), held[i], x, x)
+#define BINARY(opcode, applies, swapped, result) \
+  UNROLLED(opcode, applies, (result), swapped ? other[i] : held[i], swapped ? held[i] : other[i], x)
+#define TERNARY(opcode, applies, swapped, result) \
+  UNROLLED(opcode, applies, (result), stack[0][i], stack[1][i], held[i])
+#define LOOPED(opcode, applies, swapped, result) \
+  case opcode: \
+    if constexpr (applies) stack[0][i] = convert<M>(result); \
+    break;
 
-  static constexpr bool ORDERED = !IS_COMPLEX<M>, FLOATING = !IS_INTEGER<M>;
-  static constexpr int SWAPPED = DROP + 1 - TAKE;
-
-  __device__ static void apply(int op, M (&x)[SIZE]) {
+  __device__ static void apply_unary(int op, M (&held)[SIZE]) {
     switch (op) {
-      CASE_IF(ROUND_FLOAT16, sizeof(M) == 4, rounded<float16>(x[i]));
-      CASE_IF(ROUND_BFLOAT16, sizeof(M) == 4, rounded<bfloat16>(x[i]));
-      CASE(ROUND_32, FLOATING ? rounded<complex64>(x[i]) : rounded<int32>(x[i]));
-      CASE(NEGATIVE, -x[i]);
-      CASE(CONJUGATE, conjugate(x[i]));
-      CASE(ABS, magnitude(x[i]));
-      CASE(SIGN, sign(x[i]));
-      CASE_IF(EXP, FLOATING, exp(x[i]));
-      CASE_IF(EXPM1, FLOATING, expm1(x[i]));
-      CASE_IF(LOG, FLOATING, log(x[i]));
-      CASE_IF(LOG1P, FLOATING, log1p(x[i]));
-      CASE_IF(SQRT, FLOATING, sqrt(x[i]));
-      CASE_IF(TANH, FLOATING, tanh(x[i]));
-      CASE_IF(SIGMOID, FLOATING, sigmoid(x[i]));
+      UNARY(ROUND_FLOAT16, sizeof(M) == 4, 0, rounded<float16>(x))
+      UNARY(ROUND_BFLOAT16, sizeof(M) == 4, 0, rounded<bfloat16>(x))
+      UNARY(ROUND_INT8, IS_INTEGER<M>, 0, rounded<signed char>(x))
+      UNARY(ROUND_32, true, 0, IS_INTEGER<M> ? rounded<int32>(x) : rounded<complex64>(x))
+      UNARY_CASES(UNARY)
     }
   }
 
-  __device__ static void apply(int op, M (&x)[SIZE], const M (&y)[SIZE]) {
-    switch (op) {
-      CASE(TAKE, y[i]);
-      CASE(ADD, x[i] + y[i]);
-      CASE(MULTIPLY, x[i] * y[i]);
-      CASE(EQUAL, convert<M>(x[i] == y[i]));
-      CASE(NOT_EQUAL, convert<M>(!(x[i] == y[i])));
-      CASE_IF(MAXIMUM, ORDERED, x[i] > y[i] || x[i] != x[i] ? x[i] : y[i]);
-      CASE_IF(MINIMUM, ORDERED, x[i] < y[i] || x[i] != x[i] ? x[i] : y[i]);
-      EITHER_WAY(SUBTRACT, true, difference);
-      EITHER_WAY(DIVIDE, FLOATING, quotient);
-      EITHER_WAY(LESS, ORDERED, is_less);
-      EITHER_WAY(LESS_EQUAL, ORDERED, is_at_most);
-      EITHER_WAY(KEEP, true, kept);
-      EITHER_WAY(DROP, true, dropped);
-      default: raise(op != POWER, x, y);
-    }
+  __device__ static void apply_binary(int op, M (&held)[SIZE], const M (&other)[SIZE]) {
+    switch (op) { BINARY_CASES(BINARY) }
   }
 
-  // pow is too long to unroll.
-  __device__ static void raise(bool is_swapped, M (&x)[SIZE], const M (&y)[SIZE]) {
-    M pairs[2][SIZE];
-    EACH(i) pairs[0][i] = x[i], pairs[1][i] = y[i];
+  __device__ static void apply_ternary(int op, const M (*stack)[SIZE], M (&held)[SIZE]) {
+    switch (op) { TERNARY_CASES(TERNARY) }
+  }
+
+  // The result takes the place of the first argument.
+  __device__ static void apply_looped(int op, M (*stack)[SIZE], int arity) {
 #pragma unroll 1
-    for (int i = 0; i < SIZE; ++i) pairs[0][i] = power(pairs[is_swapped][i], pairs[!is_swapped][i]);
-    EACH(i) x[i] = pairs[0][i];
+    for (int i = 0; i < SIZE; ++i) {
+      [[maybe_unused]] const M x = stack[0][i], y = stack[arity > 1][i], z = stack[arity - 1][i];
+      switch (op) { LOOPED_CASES(LOOPED) }
+    }
   }
-
-  __device__ static M difference(M a, M b) { return a - b; }
-  __device__ static M quotient(M a, M b) { return a / b; }
-  __device__ static M is_less(M a, M b) { return a < b; }
-  __device__ static M is_at_most(M a, M b) { return a <= b; }
-  __device__ static M kept(M a, M mask) { return mask == M{} ? M{} : a; }
-  __device__ static M dropped(M a, M mask) { return mask == M{} ? a : M{}; }
 };
 
-// Runs the elements from `first` up to `last`, so that a long program can be several launches. Both
-// are multiples of a warp's share, except at the program's end. Sums go on from the launch before.
+// Runs the elements from `first` up to `last`, so that long bytecode can be several launches. Both
+// are multiples of a warp's share, except at the bytecode's end. Sums go on from the launch before.
 template <class M>
-__global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_program(
-    const __grid_constant__ Program program, const __grid_constant__ Buffers buffers,
+__global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_bytecode(
+    const __grid_constant__ Bytecode bytecode, const __grid_constant__ Buffers buffers,
     int64 warps, int64 first, int64 last) {
   constexpr int SIZE = Machine<M>::SIZE;
   const int64 warp = thread_in_grid() / WARP;
@@ -267,17 +254,17 @@ __global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_program(
   decltype(widest(M{})) sum{};
 #pragma unroll 1
   for (int64 start = first + warp * SIZE * WARP; start < last; start += warps * SIZE * WARP) {
-    const bool is_whole = start + SIZE * WARP <= program.size;
-    const Machine<M> machine{program, start + threadIdx.x % WARP * PACKET, is_whole};
+    const bool is_whole = start + SIZE * WARP <= bytecode.size;
+    const Machine<M> machine{bytecode, start + threadIdx.x % WARP * PACKET, is_whole};
     M held[SIZE] = {};
     machine.run(buffers, held);
-    if (program.target.access != SUMMED) machine.store(buffers.target, held);
-    else EACH(i) if (is_whole || machine.index(i) < program.size) sum = sum + widest(held[i]);
+    if (bytecode.target.access != SUMMED) machine.store(buffers.target, held);
+    else EACH(i) if (is_whole || machine.index(i) < bytecode.size) sum = sum + widest(held[i]);
   }
-  if (program.target.access != SUMMED) return;
+  if (bytecode.target.access != SUMMED) return;
   for (int step = 1; step < WARP; step *= 2) sum = sum + shuffle_xor(sum, step);
   if (threadIdx.x % WARP) return;
-  as_typed(program.target.type, buffers.target, [&](auto* sums) {
+  as_typed(bytecode.target.type, buffers.target, [&](auto* sums) {
     assign(sums[warp], first ? convert<decltype(sum)>(sums[warp]) + sum : sum);
   });
 }

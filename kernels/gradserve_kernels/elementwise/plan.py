@@ -1,6 +1,7 @@
-"""Writes a program as kernel.cu's `Program`."""
+"""Writes bytecode as kernel.cu's `Bytecode`."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,9 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import DTYPES, MASK, MAX_RANK, NAMES, DType, Shape
-from gradserve_kernels import elementwise as pointwise
-from gradserve_kernels.elementwise import Operand, Program, machine_for, partial_sums
+from gradserve_core.dtypes import (
+    BFLOAT16,
+    DTYPES,
+    FLOATS,
+    INT8,
+    MASK,
+    MAX_RANK,
+    NAMES,
+    DType,
+    Shape,
+)
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
+from gradserve_kernels import elementwise
+from gradserve_kernels.elementwise import Bytecode, Operand, machine_for, partial_sums
+from gradserve_kernels.elementwise.opcodes import OPCODES, PRELUDE
 from gradserve_kernels.runtime.cuda.grid import FLAT_THREADS, divisor
 from gradserve_kernels.runtime.cuda.launch import (
     SLICE_WORK,
@@ -24,17 +37,10 @@ from gradserve_kernels.runtime.lanes import ceil_div, strides_of
 
 SOURCE = Path(__file__).with_name("kernel.cu")
 PACKET = 4
-MOST_WORDS = 2 * pointwise.MOST_INSTRUCTIONS
-CONSTANT, SINGLE, PACKETS, REPEATED, SCATTERED, SUMMED = range(6)
-# In the order of kernel.cu's `Op`.
-_OPS = (
-    *("push", "float16", "bfloat16", "32 bits", "negative", "conjugate", "abs", "sign", "exp"),
-    *("expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "load", "add", "subtract", "multiply"),
-    *("divide", "power", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "keep"),
-    "drop",
-)
-_COMMUTING = ("add", "multiply", "equal", "not_equal", "maximum", "minimum")
-_TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK))}
+MOST_WORDS = 2 * elementwise.MOST_INSTRUCTIONS
+CONSTANT, LITERAL, SINGLE, PACKETS, REPEATED, SCATTERED, SUMMED = range(7)
+_TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK, INT8))}
+_ROUNDINGS = {FLOATS[0]: "ROUND_FLOAT16", BFLOAT16: "ROUND_BFLOAT16", INT8: "ROUND_INT8"}
 _OPERAND_FIELDS = 4 + MAX_RANK
 
 
@@ -47,60 +53,72 @@ class Plan(NamedTuple):
     firsts: range
 
 
-def plan(program: Program) -> Plan:
-    """For aligned buffers, and a program that has elements."""
-    shape, target = program.target.shape, Operand(program.dtype, program.target)
-    operands = [target, *program.operands]
-    axes = _merged(shape, [each.window.strides if each.window else None for each in operands])
+def plan(bytecode: Bytecode) -> Plan:
+    """For aligned buffers, and bytecode that has elements."""
+    shape, target = bytecode.target.shape, Operand(bytecode.dtype, bytecode.target)
+    operands = [target, *bytecode.operands]
+    axes = _merged(shape, [each.view.strides if each.view else None for each in operands])
     sizes = [size for size, _ in axes]
-    words = bytes(byte for word in _words(program) for byte in word)
+    words = bytes(byte for word in _words(bytecode) for byte in word)
     fields = [math.prod(shape), len(axes), len(words) // 4]
     fields += _padded([n for size in sizes for n in divisor(size)], 3 * MAX_RANK)
     described = [
-        _operand(operand, sizes, [strides[number] for _, strides in axes], program.machine)
+        _operand(operand, sizes, [strides[number] for _, strides in axes], bytecode.machine)
         for number, operand in enumerate(operands)
     ]
-    if program.is_summed:
-        described[0][0] = SUMMED | _TYPES[program.dtype] << 32
-    most = (1 + pointwise.MOST_OPERANDS) * _OPERAND_FIELDS
+    if bytecode.is_summed:
+        described[0][0] = SUMMED | _TYPES[bytecode.dtype] << 32
+    most = (1 + elementwise.MOST_OPERANDS) * _OPERAND_FIELDS
     fields += _padded([field for each in described for field in each], most)
     fields += np.frombuffer(words.ljust(4 * MOST_WORDS, b"\0"), np.int64).tolist()
-    size, step = fields[0], _slice_elements(program, described, len(axes))
-    warps = ceil_div(min(size, step), pointwise.WARP_ELEMENTS)
-    warps = partial_sums(size) if program.is_summed else warps
+    size, step = fields[0], _slice_elements(bytecode, described, len(axes))
+    warps = ceil_div(min(size, step), elementwise.WARP_ELEMENTS)
+    warps = partial_sums(size) if bytecode.is_summed else warps
     grid = (ceil_div(warps * WARP, FLAT_THREADS),)
-    launch = Launch(next(kernels_for(program.machine)), grid, (FLAT_THREADS,))
+    launch = Launch(next(kernels_for(bytecode.machine)), grid, (FLAT_THREADS,))
     return Plan(launch, int64_struct(*fields), warps, range(0, size, step))
 
 
-def _slice_elements(program: Program, operands: list[list[int]], rank: int) -> int:
-    """Unlike `Program.work`, this must not be too hopeful, so it counts the kernel's slow paths."""
+def _slice_elements(bytecode: Bytecode, operands: list[list[int]], rank: int) -> int:
+    """Unlike `Bytecode.work`, this must not be hopeful, so it counts the kernel's slow paths."""
     one_by_one = sum(each[0] & 0xFF in (REPEATED, SCATTERED) for each in operands)
-    powers = sum(instruction.op == "power" for instruction in program.code)
-    work = program.work_per_element + 2 * (rank + 2) * one_by_one + 16 * powers
-    work *= {"f": program.machine.itemsize // 4, "i": 2, "c": 16}[program.machine.kind]
-    return round_up(SLICE_WORK // work, pointwise.WARP_ELEMENTS)
+    work = 4 + sum(elementwise.work_of(instruction.op) for instruction in bytecode.code)
+    work += 2 * (rank + 2) * one_by_one
+    work *= {"f": bytecode.machine.itemsize // 4, "i": 2, "c": 16}[bytecode.machine.kind]
+    return round_up(SLICE_WORK // work, elementwise.WARP_ELEMENTS)
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    yield Kernel(SOURCE, f"run_program<{NAMES[machine_for(dtype)]}>")
+    yield Kernel(SOURCE, f"run_bytecode<{NAMES[machine_for(dtype)]}>", PRELUDE)
 
 
-def _words(program: Program) -> Iterator[tuple[int, int, bool, bool]]:
-    depth = -1
-    for op, operand, is_swapped, dtype in program.code:
+def scalar_bits(operand: Operand, literals: Sequence[float], machine: DType) -> list[int]:
+    """An operand that is one number, as the two int64s that hold it in the machine's dtype."""
+    with np.errstate(over="ignore"):
+        exact = operand.scalar(literals, machine).tobytes()
+    return list(struct.unpack("<2q", exact.ljust(16, b"\0")))
+
+
+def _words(bytecode: Bytecode) -> Iterator[tuple[int, int, int, int]]:
+    """Each is kernel.cu's `Word`. The machine holds the top of the stack in registers."""
+    top = -1
+    for op, operand, is_swapped, dtype in bytecode.code:
         if op == "load":
-            if depth >= 0:
-                yield _OPS.index("push"), depth, False, False
-            depth += 1
-        is_on_stack = operand == pointwise.STACK
-        depth -= is_on_stack
-        if op != "copy":
-            at = depth if is_on_stack else operand
-            yield _OPS.index(op), at, is_on_stack, is_swapped and op not in _COMMUTING
+            if top >= 0:
+                yield OPCODES["PUSH", False], top, 0, 0
+            top += 1
+            yield OPCODES[op, False], operand, 0, 0
+            continue
+        if elementwise.takes_stack(op):
+            top -= (arity := ELEMENTWISE[op].arity) - 1
+            yield OPCODES[op, False], top, 1, arity
+        elif op != "copy":
+            top -= (is_on_stack := operand == elementwise.STACK)
+            opcode = OPCODES[op, is_swapped and not ELEMENTWISE[op].commutes]
+            yield opcode, top if is_on_stack else operand, is_on_stack, 0
         # To the step's own dtype, so that fusing steps changes no result.
-        if op != "load" and dtype not in (MASK, np.float64, program.machine):
-            yield _OPS.index(NAMES[dtype] if dtype.itemsize == 2 else "32 bits"), 0, False, False
+        if dtype not in (MASK, np.float64, bytecode.machine):
+            yield OPCODES[_ROUNDINGS.get(dtype, "ROUND_32"), False], 0, 0, 0
 
 
 def _merged(shape: Shape, windows: Sequence[Shape | None]) -> list[tuple[int, list[int]]]:
@@ -116,12 +134,11 @@ def _merged(shape: Shape, windows: Sequence[Shape | None]) -> list[tuple[int, li
 
 
 def _operand(operand: Operand, sizes: list[int], strides: list[int], machine: DType) -> list[int]:
-    if operand.window is None:
-        constant = np.array(operand.value, operand.dtype)
-        exact = (constant if machine.kind == "c" else constant.real).astype(machine).tobytes()
-        bits = np.frombuffer(exact.ljust(16, b"\0"), np.int64).tolist()
-        return _padded([CONSTANT, 0, *bits], _OPERAND_FIELDS)
-    start, (inner, *outer) = operand.window.start, strides
+    if operand.view is None:
+        if operand.slot is not None:
+            return _padded([LITERAL], _OPERAND_FIELDS)
+        return _padded([CONSTANT, 0, *scalar_bits(operand, (), machine)], _OPERAND_FIELDS)
+    start, (inner, *outer) = operand.view.start, strides
     # A packet may straddle two rows of a window that does not tell them apart.
     is_in_one_row = sizes[0] % PACKET == 0 or not outer
     is_dense = strides == strides_of(sizes[::-1])[::-1]

@@ -1,14 +1,14 @@
 """JSON Schemas of what the routes take and give."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from gradserve_compiler.reading.signatures import STEPS, kind_of
 from gradserve_core.dtypes import MAX_RANK, SPELLINGS
 from gradserve_core.operands import NON_FINITE
-from gradserve_kernels.graph.nodes import Node
-from gradserve_kernels.graph.steps import STEPS
 from gradserve_service.codec.parameters import Parameter, parameters_of
 from gradserve_service.http.problems import Problem
 
@@ -34,6 +34,9 @@ def map_of(values: Schema) -> Schema:
 
 GIVEN_TENSOR = any_of("Tensor", "Numbers", "Ref")
 RESULT = any_of("Tensor", "Ref")
+NAMES: Schema = {"type": "array", "items": {"type": "string"}}
+STEP_LIST = {"type": "array", "items": named("Step")}
+_OPERAND = [{"type": "string"}, {"type": "number"}]
 
 
 def arguments(parameters: Mapping[str, Parameter], **own: Schema) -> Schema:
@@ -51,6 +54,7 @@ def shared() -> dict[str, Schema]:
     steps = [
         arguments(parameters_of(step, keep=False), name={"type": "string"}, op={"const": op})
         | {"title": op}
+        | ({"description": inspect.getdoc(step)} if step.__doc__ else {})
         for op, step in STEPS.items()
     ]
     return {
@@ -69,6 +73,11 @@ def shared() -> dict[str, Schema]:
             "ref",
             description="A resident tensor. Each use gives it `expires_in` seconds anew.",
         ),
+        "Function": record(
+            {"inputs": NAMES, "steps": STEP_LIST, "outputs": NAMES},
+            *("inputs", "steps", "outputs"),
+            description="Its steps may use its inputs, and any name from before the step it is in.",
+        ),
         "Step": {"description": "An operand is an earlier name or a number.", "anyOf": steps},
     }
 
@@ -77,9 +86,11 @@ def _argument(parameter: Parameter) -> Schema:
     absent = [] if parameter.required else [{"type": "null"}]
     if parameter.holds_tensors:
         return {"anyOf": GIVEN_TENSOR["anyOf"] + absent}
-    if parameter.annotation in (Node, Node | None):
-        return {"anyOf": [{"type": "string"}, {"type": "number"}, *absent]}
-    if parameter.annotation == Sequence[Node]:
-        return {"type": "array", "items": {"type": "string"}}
+    if (kind := kind_of(parameter.annotation)) == "operand":
+        return {"anyOf": [*_OPERAND, *absent]}
+    if kind == "operands":
+        return {"type": "array", "items": {"anyOf": _OPERAND}}
+    if kind == "function":
+        return named("Function")
     schema = msgspec.json.schema(parameter.annotation)
     return schema if parameter.required else schema | {"default": parameter.default}

@@ -4,27 +4,28 @@ Each route's function gives the arguments of `add_api_route` that document it.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
 
 from gradserve.http.wire import MSGPACK, PROBLEM
+from gradserve_compiler.planner import Planner
 from gradserve_core import errors
-from gradserve_kernels import graph as graphs
 from gradserve_kernels.runtime.job import Op
 from gradserve_service.codec.encodings import JSON
 from gradserve_service.codec.parameters import parameters_of
 from gradserve_service.http.access import is_open
 from gradserve_service.http.exchange import LONGEST_ID
-from gradserve_service.openapi import schemas
+from gradserve_service.openapi import examples, schemas
 from gradserve_service.openapi.schemas import GIVEN_TENSOR, RESULT, Schema, map_of, named, record
 from gradserve_service.store import receipts
 
 DESCRIPTION = """Exact gradients from GPU kernels.
 
 Each `POST /grad/{op}` takes one map of arguments and returns one map of gradients, in msgpack or
-JSON. `POST /grad` runs a whole graph, and `/tensors` keeps tensors on the server. Open one below
-and press Execute to run its example.
+JSON. `POST /grad` gives a whole graph's gradients, `POST /run` adds Jacobians, Hessians and vmap,
+and `/tensors` keeps tensors on the server. Open one below and press Execute to run its example.
 
 Send one random `X-Session-ID` with all requests that make or use refs: a cluster routes by it.
 """
@@ -53,17 +54,6 @@ _IDEMPOTENCY_KEY = {
     "description": "Any unique text. A repeat of the request then stores or frees nothing more.",
     "schema": {"type": "string", "maxLength": LONGEST_ID},
 }
-_GRAPH_EXAMPLE = {
-    "inputs": {"hazard": [0.1, 0.2, 0.5], "cash": [100, 100, 1000]},
-    "steps": [
-        {"name": "stay", "op": "subtract", "x": 1, "y": "hazard"},
-        {"name": "alive", "op": "cumprod", "x": "stay", "axis": 0},
-        {"name": "paid", "op": "multiply", "x": "alive", "y": "cash"},
-        {"name": "value", "op": "sum", "x": "paid"},
-    ],
-    "output": "value",
-    "wrt": ["hazard"],
-}
 
 
 def gradient(op: Op) -> dict[str, Any]:
@@ -74,16 +64,30 @@ def gradient(op: Op) -> dict[str, Any]:
 
 
 def graph() -> dict[str, Any]:
-    steps = {"type": "array", "items": named("Step")}
-    request = schemas.arguments(
-        parameters_of(graphs.graph), inputs=map_of(GIVEN_TENSOR), steps=steps
-    )
+    request = _program_request(Planner().graph)
     reply = record({"out": RESULT, "grads": map_of(RESULT)}, "grads")
     about = {
         "summary": "A graph's value and gradients",
-        "description": inspect.getdoc(graphs.graph),
+        "description": inspect.getdoc(Planner.graph),
     }
-    return _post("graph", "graphs", request, _GRAPH_EXAMPLE, reply) | about
+    return _post("graph", "graphs", request, examples.GRAPH, reply) | about
+
+
+def run() -> dict[str, Any]:
+    request = _program_request(Planner().run)
+    keep = {"anyOf": [{"type": "boolean"}, schemas.NAMES], "default": False}
+    request["properties"]["keep"] = keep | {"description": "All outputs, or those with these keys."}
+    reply = record({"outputs": map_of(RESULT)}, "outputs")
+    about = {"summary": "Any values of a graph", "description": inspect.getdoc(Planner.run)}
+    described: dict[str, Any] = _post("run", "graphs", request, None, reply) | about
+    content = described["openapi_extra"]["requestBody"]["content"]
+    content[JSON] = {"schema": request, "examples": examples.RUNS}
+    return described
+
+
+def _program_request(check: Callable[..., object]) -> Schema:
+    own = {"inputs": map_of(GIVEN_TENSOR), "steps": schemas.STEP_LIST}
+    return schemas.arguments(parameters_of(check), **own)
 
 
 def put() -> dict[str, Any]:

@@ -1,19 +1,16 @@
 """The gradients of the slice assignment `x[index] = value`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from gradserve_core.checks import (
-    check_axes,
     check_choice,
     check_dtypes,
-    check_integers,
     check_shape_option,
-    wrong,
 )
 from gradserve_core.dtypes import DTYPES, Shape, Tensor, TensorType
 from gradserve_core.errors import InvalidArgumentError, quote
+from gradserve_core.indexing import check_window, view_axes
 from gradserve_kernels.runtime.job import Job, Op
 
 
@@ -54,50 +51,6 @@ def set_value(
         f"{name}_grad": TensorType(shapes[name], dtype) for name in _wanted(wrt) if name in shapes
     }
     return Job(__name__, assignment, {"out_grad": out_grad}, outputs)
-
-
-def check_window(
-    shape: Shape, axes: object, starts: object, ends: object, steps: object
-) -> tuple[range, ...]:
-    sliced = check_axes("axes", axes, len(shape))
-    steps = [1] * len(sliced) if steps in (None, []) else steps
-    bounds = []
-    for field, value in {"starts": starts, "ends": ends, "steps": steps}.items():
-        bounds.append(check_integers(field, value))
-        if len(bounds[-1]) != len(sliced):
-            raise wrong(field, f"a list as long as axes, which has {len(sliced)}", value)
-    if 0 in bounds[-1]:
-        raise wrong("steps", "free of zeros", steps)
-    window = [range(size) for size in shape or (1,)]
-    for axis, start, end, step in zip(sliced, *bounds, strict=True):
-        taken = window[axis][start:end:step]
-        # A step that is never taken may be vast, and so may the start of an empty slice.
-        window[axis] = (
-            taken if len(taken) > 1 else range(taken[0], taken[0] + 1) if taken else range(0)
-        )
-    return tuple(window)
-
-
-def view_axes(
-    window: tuple[range, ...], rank: int, decrease_axes: object, none_axes: object
-) -> list[int | None]:
-    """For each axis of `x[index]`, the axis of x that it is, or None if it was inserted."""
-    dropped = check_axes("decrease_axes", decrease_axes, rank)
-    for axis in dropped:
-        if len(window[axis]) != 1:
-            detail = (
-                f"decrease_axes has {axis}, whose slice takes {len(window[axis])} elements, not 1"
-            )
-            raise InvalidArgumentError(detail, "decrease_axes")
-    inserted = Counter(check_integers("none_axes", none_axes))
-    if any(not 0 <= axis <= rank for axis in inserted):
-        raise wrong("none_axes", f"from 0 to {rank}", none_axes)
-    view: list[int | None] = []
-    for axis in range(rank + 1):
-        view += [None] * inserted[axis]
-        if axis < rank and axis not in dropped:
-            view.append(axis)
-    return view
 
 
 def _broadcast_axes(

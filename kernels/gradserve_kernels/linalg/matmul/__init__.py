@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradserve_core.dtypes import DType
+from gradserve_core.primitives.linalg import FUSED_PER_UNIT
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.lanes import ceil_div
 
-# BLAS does this many float32 multiply-adds in the time of one unit of `Job.work`.
-FUSED_PER_UNIT = 16
 # What each matrix of a stack costs, however small it is.
 WORK_PER_MATRIX = 16
 # CuPy copies a block that is not contiguous, and no such copy is to be larger than this.

@@ -4,10 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from gradserve_core.checks import check_choice, check_flag, check_number, check_x_shape, wrong
+from gradserve_core.checks import (
+    Axes,
+    check_epsilon,
+    check_flag,
+    check_number,
+    check_ties,
+    check_x_shape,
+)
 from gradserve_core.dtypes import COMPLEX, DTYPES, FLOATS, DType, Tensor
 from gradserve_core.gradients import AxisOption, Ties
-from gradserve_kernels.reduce.backward.reduction import Axes, Rule, reduction_job
+from gradserve_kernels.reduce.backward.reduction import Rule, reduction_job
 from gradserve_kernels.runtime.job import Job, Op
 
 _AXES = """
@@ -85,9 +92,7 @@ def p_norm(
 
     `axis` is an integer or a list; null, [] or `asvector` means all axes. `ties` is for ±Infinity.
     """
-    order, added = check_number("porder", porder), check_number("epsilon", epsilon)
-    if not 0 <= added < math.inf:
-        raise wrong("epsilon", "finite, and 0 or more", epsilon)
+    order, added = check_number("porder", porder), check_epsilon(epsilon)
     special = {0: "Zero", 1: "Norm1", 2: "Norm2", math.inf: "Extreme", -math.inf: "Extreme"}
     if order not in special:
         # Past these bounds no result changes, but a float32 would overflow on the way to it.
@@ -98,7 +103,7 @@ def p_norm(
 
 
 def _splits(ties: object) -> bool:
-    return check_choice("ties", ties, ("split", "full")) == "split"
+    return check_ties(ties) == "split"
 
 
 OPS = (

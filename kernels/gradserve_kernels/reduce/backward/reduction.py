@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradserve_core.checks import check_axes, check_dtypes, check_flag, check_result_shape
+from gradserve_core.checks import Axes, check_dtypes, check_result_shape
 from gradserve_core.dtypes import DType, Shape, Tensor, TensorType
 from gradserve_kernels.runtime.job import Job
 
@@ -30,21 +30,6 @@ class Reduction(NamedTuple):
     @property
     def length(self) -> int:
         return math.prod(self.shape[axis] for axis in self.axes)
-
-
-class Axes(NamedTuple):
-    """The arguments that say what is reduced, as the caller gave them."""
-
-    axis: object
-    reduce_all: object
-    keepdim: object
-
-    def check(self, rank: int) -> tuple[int, ...]:
-        check_flag("keepdim", self.keepdim)
-        axes = [] if self.axis is None else check_axes("axis", self.axis, rank)
-        if check_flag("reduce_all", self.reduce_all) or not axes:
-            return tuple(range(max(rank, 1)))
-        return tuple(sorted(axes))
 
 
 def reduction_job(

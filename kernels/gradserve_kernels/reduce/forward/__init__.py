@@ -18,8 +18,9 @@ RULES: dict[Rule, tuple[DType, ...]] = {
 
 
 class Fold(NamedTuple):
-    """No lane is empty."""
+    """No lane is empty. A sum of floats is multiplied by `scale` before it is rounded."""
 
     rule: Rule
     shape: Shape
     axes: tuple[int, ...]
+    scale: float = 1.0

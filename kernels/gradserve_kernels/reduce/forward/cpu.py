@@ -22,7 +22,8 @@ def run(fold: Fold, x: Array, out: Array) -> None:
 
     def work(group: Index, over: Mapper) -> None:
         parts = over(lambda part: of_rows(chunks.read(x, group, part, wide)), chunks.parts)
-        chunks.write(out, group, None, of_parts(parts))
+        total = of_parts(parts)
+        chunks.write(out, group, None, total if fold.scale == 1 else total * fold.scale)
 
     chunks.each_group(work)
 

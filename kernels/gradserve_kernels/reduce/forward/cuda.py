@@ -10,9 +10,9 @@ NO_OPTIONS = rule_options()
 
 
 def run(fold: Fold, x: Array, out: Array) -> None:
-    launch(plan(fold, x.dtype, limits()), x.data.ptr, out)
+    launch(plan(fold, x.dtype, limits()), x.data.ptr, out, fold.scale)
 
 
-def launch(chosen: Plan, address: int, out: Array) -> None:
+def launch(chosen: Plan, address: int, out: Array, scale: float = 1.0) -> None:
     source = summarise(chosen.cut, address, NO_OPTIONS) if chosen.cut else address
-    start(chosen.launch, source, out, chosen.geometry)
+    start(chosen.launch, source, out, chosen.geometry, scale)

@@ -17,18 +17,24 @@ template <class T, class Op> struct Folding : Op {
   }
 };
 
+// A sum of integers is never scaled.
+__device__ inline unsigned scale(unsigned a, double) { return a; }
+__device__ inline unsigned long long scale(unsigned long long a, double) { return a; }
+
 template <class T> struct Adding {
   using Monoid = Added<Wide<T>>;
   __device__ static T padding() { return {}; }
   __device__ static Monoid of(T x) { return {widen(x)}; }
-  __device__ static void finish(Monoid total, T& to) { narrow(total.value, to); }
+  __device__ static void finish(Monoid total, T& to, double by) {
+    narrow(scale(total.value, by), to);
+  }
 };
 
 template <class T> struct Multiplying {
   using Monoid = Product<Wide<T>>;
   __device__ static T padding() { return one<T>(); }
   __device__ static Monoid of(T x) { return Monoid::of(widen(x)); }
-  __device__ static void finish(Monoid total, T& to) { narrow(total.rounded(), to); }
+  __device__ static void finish(Monoid total, T& to, double) { narrow(total.rounded(), to); }
 };
 
 template <class T> struct Maximising {
@@ -41,7 +47,7 @@ template <class T> struct Maximising {
   };
   __device__ static T padding() { return lowest(T{}); }
   __device__ static Monoid of(T x) { return {x}; }
-  __device__ static void finish(Monoid total, T& to) { to = total.value; }
+  __device__ static void finish(Monoid total, T& to, double) { to = total.value; }
 
  private:
   __device__ static int64 lowest(int64) { return -0x7fffffffffffffffll - 1; }
@@ -54,19 +60,21 @@ template <class T> using MaxFold = Folding<T, Maximising<T>>;
 
 template <class Rule, class Tile, class T = typename Tile::Element>
 __global__ WHOLE_REDUCTION_BOUNDS(T) void fold_whole_lanes(
-    const T* __restrict__ x, T* __restrict__ out, const __grid_constant__ LaneGrids grids) {
+    const T* __restrict__ x, T* __restrict__ out, const __grid_constant__ LaneGrids grids,
+    double by) {
   const Tile tile = Tile::own(grids, 0);
   typename Tile::Runs runs;
   tile.load(x, Rule::padding(), runs);
 #pragma unroll
   for (int round = 0; round < Tile::rounds; ++round) {
     const auto total = team_reduce(Rule({}).sum(runs[round], 0, 0));
-    if (tile.has_lane[round] && threadIdx.y == 0) Rule::finish(total, out[tile.slot[round]]);
+    if (tile.has_lane[round] && threadIdx.y == 0) Rule::finish(total, out[tile.slot[round]], by);
   }
 }
 
 template <class Rule>
-__global__ void finish_folds(const Summary<Rule>* folds, typename Rule::Element* out, int64 lanes) {
+__global__ void finish_folds(
+    const Summary<Rule>* folds, typename Rule::Element* out, int64 lanes, double by) {
   const int64 lane = thread_in_grid();
-  if (lane < lanes) Rule::finish(folds[lane].sum, out[lane]);
+  if (lane < lanes) Rule::finish(folds[lane].sum, out[lane], by);
 }

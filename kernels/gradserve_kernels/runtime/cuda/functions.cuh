@@ -6,6 +6,7 @@ template <class T> constexpr bool IS_COMPLEX = false;
 template <class Real> constexpr bool IS_COMPLEX<Complex<Real>> = true;
 template <class T> constexpr bool IS_INTEGER = false;
 template <> constexpr bool IS_INTEGER<int64> = true;
+template <class T> constexpr bool IS_REAL = !IS_COMPLEX<T> && !IS_INTEGER<T>;
 
 template <class T> __device__ T real_part(T a) { return a; }
 template <class Real> __device__ Real real_part(Complex<Real> a) { return a.re; }
@@ -44,6 +45,20 @@ template <class Real> __device__ Real sigmoid(Real a) {
   return (a < 0 ? small : 1) / (1 + small);
 }
 
+template <class Real> __device__ Real sigmoid_derivative(Real a) {
+  const Real small = exp(-fabs(a));
+  return small / ((1 + small) * (1 + small));
+}
+
+template <class Real> __device__ Real logaddexp(Real a, Real b) {
+  // Two equal infinities have no difference.
+  return (a > b || a != a ? a : b) + log1p(exp(a == b ? 0 : -fabs(a - b)));
+}
+
+// NaN wins, as in NumPy.
+template <class T> __device__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
 // A negative exponent truncates toward zero.
 __device__ inline int64 power(int64 base, int64 exponent) {
   if (exponent < 0 && base != 1 && base != -1) return 0;
@@ -60,6 +75,8 @@ __device__ inline complex128 operator-(complex128 a, complex128 b) { return a + 
 __device__ inline complex128 magnitude(complex128 a) { return {hypot(a.re, a.im), 0}; }
 
 __device__ inline complex128 sign(complex128 a) {
+  // Beside an infinite part, a finite one counts for nothing.
+  if (isinf(a.re) != isinf(a.im)) a = {isinf(a.re) * sign(a.re), isinf(a.im) * sign(a.im)};
   const double size = hypot(a.re, a.im);
   return size == 0 ? a : complex128{a.re / size, a.im / size};
 }
@@ -87,6 +104,9 @@ __device__ __noinline__ inline complex128 log(complex128 a) {
   return {log(hypot(a.re, a.im)), atan2(a.im, a.re)};
 }
 
+__device__ inline complex128 log2(complex128 a) { return scale(log(a), 1.4426950408889634); }
+__device__ inline complex128 log10(complex128 a) { return scale(log(a), 0.4342944819032518); }
+
 __device__ __noinline__ inline complex128 log1p(complex128 a) {
   if (!(hypot(a.re, a.im) < 0.5)) return log(complex128{1 + a.re, a.im});
   return {log1p(a.re * (2 + a.re) + a.im * a.im) / 2, atan2(a.im, 1 + a.re)};
@@ -112,4 +132,37 @@ __device__ __noinline__ inline complex128 sigmoid(complex128 a) {
 __device__ __noinline__ inline complex128 power(complex128 a, complex128 b) {
   if (equals_zero(b)) return {1, 0};
   return equals_zero(a) && b.re > 0 ? a : exp(b * log(a));
+}
+
+__device__ __noinline__ inline complex128 sigmoid_derivative(complex128 a) {
+  const complex128 small = exp(a.re < 0 ? a : -a), more = small + complex128{1, 0};
+  return small / (more * more);
+}
+
+// Whether it has all of its precision: it is not 0, subnormal, infinite or NaN.
+__device__ inline bool is_normal(float a) { return fabs(a) >= 0x1p-126f && isfinite(a); }
+__device__ inline bool is_normal(double a) { return fabs(a) >= 0x1p-1022 && is_finite(a); }
+__device__ inline bool is_normal(complex128 a) { return is_normal(fabs(a.re) + fabs(a.im)); }
+
+// Not inlined, because it is rare and a division is long.
+template <class T> __device__ __noinline__ T multiply_then_divide(T a, T b, T c) {
+  return a * b / c;
+}
+
+// If b / c is out of range, b and 1 / c scale a the same way, so it is safe to apply them in turn.
+template <class T> __device__ T multiply_ratio(T a, T b, T c) {
+  const T ratio = b / c;
+  return is_normal(ratio) ? a * ratio : multiply_then_divide(a, b, c);
+}
+
+template <class T> __device__ T multiply_power(T a, T base, T exponent) {
+  const T factor = power(base, exponent);
+  if constexpr (!IS_COMPLEX<T>) {
+    if (!is_normal(factor) && base != 0 && isfinite(base)) {
+      // A power that has overflowed or underflowed still has its sign.
+      const T half = factor == factor ? power(fabs(base), exponent / 2) : factor;
+      return a * copysign(half, factor) * half;
+    }
+  }
+  return a * factor;
 }

@@ -37,6 +37,8 @@ class Kernel(NamedTuple):
 
     source: Path
     name: str
+    # Generated code that goes in front of the source. It comes from fixed tables too.
+    prelude: str = ""
 
 
 class Launch(NamedTuple):
@@ -47,10 +49,10 @@ class Launch(NamedTuple):
 
 
 @cache
-def source_text(source: Path) -> str:
+def source_text(source: Path, prelude: str = "") -> str:
     # CuPy's disk cache is keyed by this text alone, so it has to change when a header does.
     headers = b"".join(path.read_bytes() for path in sorted(HEADERS.parents[1].rglob("*.cuh")))
-    return f"{source.read_text()}// headers {sha256(headers).hexdigest()}\n"
+    return f"{prelude}{source.read_text()}// headers {sha256(headers).hexdigest()}\n"
 
 
 def int64_struct(*fields: int) -> NDArray[Any]:

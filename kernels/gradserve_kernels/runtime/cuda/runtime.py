@@ -129,7 +129,7 @@ def compiled(kernel: Kernel) -> Any:
 
 @cache
 def _compiled(kernel: Kernel, index: int) -> Any:
-    code = source_text(kernel.source)
+    code = source_text(kernel.source, kernel.prelude)
     with compiling(kernel, index):
         module = cupy.RawModule(code=code, options=OPTIONS, name_expressions=[kernel.name])
         function = module.get_function(kernel.name)

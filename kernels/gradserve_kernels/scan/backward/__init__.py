@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from gradserve_core.checks import check_axis, check_dtypes, check_flag, check_result_shape
+from gradserve_core.checks import check_dtypes, check_flag, check_result_shape, one_axis
 from gradserve_core.dtypes import DTYPES, Tensor, TensorType
-from gradserve_core.errors import InvalidArgumentError
 from gradserve_kernels.runtime.job import Job, Op
 from gradserve_kernels.runtime.lanes import Lanes
 
@@ -36,16 +35,6 @@ def cumprod(
     return Job(
         __name__, scan, {"x": x, "out_grad": out_grad}, {"x_grad": TensorType(x.shape, dtype)}
     )
-
-
-def one_axis(axis: int | None, dim: int | None, rank: int) -> int:
-    given = {"axis": axis, "dim": dim}
-    axes = {check_axis(name, value, rank) for name, value in given.items() if value is not None}
-    if not axes:
-        raise InvalidArgumentError("axis is required; -1 is the last one", "axis")
-    if len(axes) > 1:
-        raise InvalidArgumentError(f"dim is {dim} but its synonym axis is {axis}; give one", "dim")
-    return axes.pop()
 
 
 OPS = (Op("cumprod", cumprod, DTYPES, {"x": [3, 0, 5, 2], "out_grad": [1, 1, 1, 1], "axis": 0}),)

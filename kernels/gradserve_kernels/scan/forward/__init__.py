@@ -1,4 +1,4 @@
-"""Cumulative sums and products, formed in float64."""
+"""Cumulative sums and products, and linear recurrences. All are formed in float64."""
 
 from typing import Literal, NamedTuple
 
@@ -6,9 +6,9 @@ from gradserve_kernels.runtime.lanes import Lanes
 
 
 class Scan(NamedTuple):
-    """`monoid` is a name in kernel.cu."""
+    """`monoid` is a name in kernel.cu. A recurrence has the inputs `x` and `addend`."""
 
-    monoid: Literal["Sums", "Products"]
+    monoid: Literal["Sums", "Products", "Recurrence"]
     lanes: Lanes
     exclusive: bool
     reverse: bool

@@ -1,4 +1,4 @@
-"""Cumulative sums and products on the CPU. Threads share out the lanes."""
+"""Scans on the CPU. Threads share out the lanes."""
 
 from typing import Any
 
@@ -15,12 +15,18 @@ from gradserve_kernels.scan.forward import Scan
 COLUMNS = 256
 
 
-def run(scan: Scan, x: Array, out: Array) -> None:
+def run(scan: Scan, x: Array, out: Array, addend: Array = None) -> None:
     slabs, length, stride = scan.lanes
     is_product, strips = scan.monoid == "Products", ceil_div(stride, COLUMNS)
     identity = np.full(1, is_product, wide_dtype(x.dtype))
-    options = (length, stride, strips, is_product, scan.exclusive, scan.reverse)
-    arguments = (flat_input(x), flat(out), identity, options)
+    options = (length, stride, strips, is_product, addend is not None, scan.exclusive, scan.reverse)
+    arguments = (
+        flat_input(x),
+        flat_input(x if addend is None else addend),
+        flat(out),
+        identity,
+        options,
+    )
     rows = SLICE_ELEMENTS // min(stride, COLUMNS)
 
     def work(first: int, last: int) -> None:
@@ -50,12 +56,13 @@ def _scan(
     bottom: int,
     totals: Array,
     x: Array,
+    addend: Array,
     out: Array,
     identity: Array,
     options: Any,
 ) -> None:
     """Scans the rows from `top` to `bottom`. `totals` carries a strip from one call to the next."""
-    length, stride, strips, is_product, exclusive, reverse = options
+    length, stride, strips, is_product, is_recurrence, exclusive, reverse = options
     for item in range(first, last):
         slab, strip = divmod(item, strips)
         columns = min(COLUMNS, stride - strip * COLUMNS)
@@ -67,5 +74,9 @@ def _scan(
                 # Unsigned, so that Numba skips its test for a negative index.
                 at = np.uint64(start + strip * COLUMNS + column)
                 before, element = totals[column], widen(x[at])
-                after = totals[column] = times(before, element) if is_product else before + element
+                if is_recurrence:
+                    after = times(before, element) + widen(addend[at])
+                else:
+                    after = times(before, element) if is_product else before + element
+                totals[column] = after
                 out[at] = narrow(before if exclusive else after, out)

@@ -1,5 +1,5 @@
-// Cumulative sums and products. The kernels and their launches mirror those of cumprod's gradient,
-// but nothing flows backward here, so a walk is a single pass.
+// Cumulative sums and products, and linear recurrences. The kernels and their launches mirror those
+// of cumprod's gradient, but nothing flows backward here, so a walk is a single pass.
 #include "levels.cuh"
 #include "product.cuh"
 #include "scan_tile.cuh"
@@ -11,30 +11,61 @@ template <class W> struct Total {
   __device__ W rounded() const { return value; }
 };
 
+// What a stretch of a recurrence does to the h that enters it: it becomes product * h + sum.
+template <class W> struct alignas(16) Affine {
+  Product<W> product;
+  W sum;
+  __device__ static Affine identity() { return {Product<W>::identity(), W{}}; }
+  __device__ Affine then(Affine next) const {
+    return {product.then(next.product), multiply_add(next.product.rounded(), sum, next.sum)};
+  }
+  __device__ W rounded() const { return sum; }
+};
+
+// An op's `join` appends one element to a total. Only a recurrence's elements have an addend.
 struct Sums {
+  static constexpr bool HAS_ADDEND = false;
   template <class T> using Monoid = Total<Wide<T>>;
   template <class T> __device__ static T padding() { return {}; }
-  template <class W> __device__ static Total<W> join(Total<W> a, W b) { return a.then({b}); }
+  template <class W> __device__ static Total<W> join(Total<W> a, W x, W) { return a.then({x}); }
 };
 
 struct Products {
+  static constexpr bool HAS_ADDEND = false;
   template <class T> using Monoid = Product<Wide<T>>;
   template <class T> __device__ static T padding() { return one<T>(); }
-  template <class P, class W> __device__ static P join(P a, W b) { return a.times(b); }
+  template <class P, class W> __device__ static P join(P a, W x, W) { return a.times(x); }
 };
 
-// A thread's elements of one tile. The results take their place.
+struct Recurrence {
+  static constexpr bool HAS_ADDEND = true;
+  template <class T> using Monoid = Affine<Wide<T>>;
+  template <class T> __device__ static T padding() { return one<T>(); }
+  template <class W> __device__ static Affine<W> join(Affine<W> a, W x, W addend) {
+    return {a.product.times(x), multiply_add(x, a.sum, addend)};
+  }
+};
+
+// A thread's elements of one tile. The results take the place of x.
 template <class Tile, class Op> struct Piece {
   using T = typename Tile::Element;
   using M = typename Op::template Monoid<T>;
-  typename Tile::Runs x;
+  typename Tile::Runs x, addend;
 
-  __device__ Piece(const Tile& tile, const T* all) { tile.load(all, Op::template padding<T>(), x); }
+  __device__ Piece(const Tile& tile, const T* all_x, const T* addends) {
+    const T padding = Op::template padding<T>();
+    if constexpr (Op::HAS_ADDEND) tile.load(all_x, padding, x, addends, T{}, addend);
+    else tile.load(all_x, padding, x);
+  }
+
+  __device__ M joined(M total, int round, int i) const {
+    return Op::join(total, widen(x[round][i]), widen(Op::HAS_ADDEND ? addend[round][i] : T{}));
+  }
 
   __device__ M summarise(int round) const {
     M total = M::identity();
 #pragma unroll
-    for (int i = 0; i < Tile::run; ++i) total = Op::join(total, widen(x[round][i]));
+    for (int i = 0; i < Tile::run; ++i) total = joined(total, round, i);
     return total;
   }
 
@@ -42,10 +73,11 @@ template <class Tile, class Op> struct Piece {
   __device__ M scan(int round, M carry, bool exclusive) {
     const auto rest = team_scan(summarise(round));
     forget(x[round]);
+    if constexpr (Op::HAS_ADDEND) forget(addend[round]);
     M total = carry.then(rest.before);
 #pragma unroll
     for (int i = 0; i < Tile::run; ++i) {
-      const M next = Op::join(total, widen(x[round][i]));
+      const M next = joined(total, round, i);
       narrow(exclusive ? total.rounded() : next.rounded(), x[round][i]);
       total = next;
     }
@@ -55,9 +87,10 @@ template <class Tile, class Op> struct Piece {
 
 template <class Tile, class Op, class T = typename Tile::Element>
 __global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
-    const T* __restrict__ x, T* __restrict__ out, Lanes lanes, int64 exclusive) {
+    const T* __restrict__ x, const T* __restrict__ addend, T* __restrict__ out, Lanes lanes,
+    int64 exclusive) {
   const Tile tile = Tile::own(lanes, 0);
-  Piece<Tile, Op> piece(tile, x);
+  Piece<Tile, Op> piece(tile, x, addend);
 #pragma unroll
   for (int round = 0; round < Tile::rounds; ++round) {
     piece.scan(round, Piece<Tile, Op>::M::identity(), exclusive);
@@ -67,11 +100,12 @@ __global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
 
 template <class Tile, class Op, class T = typename Tile::Element>
 __global__ WALK_BOUNDS(T) void walk_lanes(
-    const T* __restrict__ x, T* __restrict__ out, Lanes lanes, int64 exclusive) {
+    const T* __restrict__ x, const T* __restrict__ addend, T* __restrict__ out, Lanes lanes,
+    int64 exclusive) {
   auto carry = Piece<Tile, Op>::M::identity();
   for (int64 index = 0; index < lanes.tiles; ++index) {
     const Tile tile = Tile::own(lanes, index);
-    Piece<Tile, Op> piece(tile, x);
+    Piece<Tile, Op> piece(tile, x, addend);
     carry = piece.scan(0, carry, exclusive);
     tile.store(out, piece.x);
   }
@@ -79,20 +113,21 @@ __global__ WALK_BOUNDS(T) void walk_lanes(
 
 template <class Tile, class Op, class T = typename Tile::Element>
 __global__ SPREAD_BOUNDS(T) void summarise_tiles(
-    const T* __restrict__ x, Lanes lanes, typename Op::template Monoid<T>* totals) {
+    const T* __restrict__ x, const T* __restrict__ addend, Lanes lanes,
+    typename Op::template Monoid<T>* totals) {
   const Tile tile = Tile::spread(lanes, blockIdx.x);
-  const auto total = team_reduce(Piece<Tile, Op>(tile, x).summarise(0));
+  const auto total = team_reduce(Piece<Tile, Op>(tile, x, addend).summarise(0));
   if (tile.has_lane[0] && threadIdx.y == 0) totals[tile.slot[0]] = total;
 }
 
 template <class Tile, class Op, class T = typename Tile::Element>
 __global__ SPREAD_BOUNDS(T) void finish_tiles(
-    const T* __restrict__ x, T* __restrict__ out, Lanes lanes, int64 exclusive,
-    const typename Op::template Monoid<T>* __restrict__ carries) {
+    const T* __restrict__ x, const T* __restrict__ addend, T* __restrict__ out, Lanes lanes,
+    int64 exclusive, const typename Op::template Monoid<T>* __restrict__ carries) {
   // Last tile first: what summarise_tiles read last is still in the cache.
   const Tile tile = Tile::spread(lanes, gridDim.x - 1 - blockIdx.x);
   const auto carry = tile.has_lane[0] ? carries[tile.slot[0]] : Piece<Tile, Op>::M::identity();
-  Piece<Tile, Op> piece(tile, x);
+  Piece<Tile, Op> piece(tile, x, addend);
   piece.scan(0, carry, exclusive);
   tile.store(out, piece.x);
 }

@@ -12,6 +12,8 @@ from gradserve_kernels.scan.backward import plan as gradient
 from gradserve_kernels.scan.forward import Scan
 
 SOURCE = Path(__file__).with_name("kernel.cu")
+# Callers widen the other dtypes, which keeps the kernels few.
+RECURRENCE_DTYPES = (np.dtype("f4"), np.dtype("f8"), np.dtype("c16"))
 
 
 @lru_cache(maxsize=1024)
@@ -30,6 +32,8 @@ def kernels_for(dtype: DType) -> Iterator[Kernel]:
     """Every kernel that `plan` can choose. As in NumPy, int32 is scanned as int64."""
     for kernel in gradient.kernels_for(dtype) if dtype != np.int32 else ():
         yield from (_own(kernel, "Sums"), _own(kernel, "Products"))
+        if dtype in RECURRENCE_DTYPES:
+            yield _own(kernel, "Recurrence")
 
 
 def _own(kernel: Kernel, monoid: str) -> Kernel:

@@ -1,0 +1,1 @@
+"""Turns a program into nodes, fuses those, and schedules their kernels and buffers."""

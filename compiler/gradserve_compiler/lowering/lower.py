@@ -1,0 +1,128 @@
+"""Lowers a program to nodes. `LOWERINGS` lists the primitives that need no definition."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from gradserve_compiler.lowering import folds, kernels, nodes
+from gradserve_compiler.lowering.nodes import Assigned, Fill, Input, Node, Overwritten, Pointwise
+from gradserve_compiler.lowering.schedule import schedule
+from gradserve_compiler.running import Loop, Schedule
+from gradserve_compiler.transforms.loops import MAP, Flags
+from gradserve_core.dtypes import MASK, TensorType
+from gradserve_core.ir import Constant, Equation, Primitive, Program, Value, closed, evaluate
+from gradserve_core.primitives import elementwise, index, linalg, reduce, scan, shape
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
+from gradserve_kernels.runtime.job import Job
+
+
+def lower(program: Program, inputs: Sequence[str], outputs: Sequence[str]) -> Schedule:
+    """`inputs` and `outputs` name the buffers of the program's."""
+    pairs = zip(program.inputs, inputs, strict=True)
+    found: dict[Value, Node] = {x: Input(x.shape, x.dtype, (), name) for x, name in pairs}
+    early_reads = _early_reads(program)
+
+    def node_of(value: Value) -> Node:
+        if isinstance(value, Constant) and value not in found:
+            found[value] = Fill(value.shape, value.dtype, (), value.number, value.slot)
+        return found[value]
+
+    for primitive, operands, params, results, _ in program.equations:
+        given = [node_of(each) for each in operands]
+        if primitive.name in ELEMENTWISE:
+            lowered: Any = Pointwise(results[0].shape, results[0].dtype, given, primitive.name)
+        else:
+            lowered = found.get(results[0]) or LOWERINGS[primitive](*given, **params)
+        found.update(zip(results, lowered if primitive.has_body else [lowered], strict=True))
+        for result in results:
+            for read in early_reads.get(result, ()):
+                part = _slice(found[result], **read.params)
+                found[read.results[0]] = Pointwise(part.shape, part.dtype, [part], "copy", True)
+    return schedule(dict(zip(outputs, map(node_of, program.outputs), strict=True)))
+
+
+def _early_reads(program: Program) -> dict[Value, list[Equation]]:
+    """The slices that are copied out of a tensor at once, so that it can be updated in place.
+
+    Where they come to half of it, one copy of the whole tensor is cheaper.
+    """
+    updated = {each.operands[0] for each in program.equations if each.primitive is index.UPDATE}
+    reads = defaultdict[Value, list[Equation]](list)
+    for equation in program.equations:
+        if equation.primitive is index.SLICE and equation.operands[0] in updated:
+            reads[equation.operands[0]].append(equation)
+    return {
+        x: slices
+        for x, slices in reads.items()
+        if 2 * sum(each.results[0].size for each in slices) < x.size
+    }
+
+
+def _slice(x: Node, window: index.Window) -> Node:
+    return nodes.viewed(x, nodes.narrowed(nodes.view_of(x), window))
+
+
+def _update(x: Node, *values: Node, windows: Sequence[index.Window], adds: bool) -> Node:
+    everything = nodes.full_view(x.shape)
+    views, written = [nodes.narrowed(everything, each) for each in windows], list(values)
+    is_zero = isinstance(x, Fill) and x.slot is None and x.number == 0
+    if (is_zero or not adds) and index.tiles(windows, x.shape):
+        return Assigned(x.shape, x.dtype, written, views)
+    op = "logical_or" if x.dtype == MASK else "add"
+    for place in range(is_zero, len(views)) if adds else ():
+        old = Overwritten(views[place].shape, x.dtype, (), views[place])
+        written[place] = Pointwise(old.shape, x.dtype, [old, values[place]], op)
+    return Assigned(x.shape, x.dtype, [x, *written], [everything, *views])
+
+
+def _map(*operands: Node, body: Program, count: int, mapped: Flags, summed: Flags) -> list[Node]:
+    """Each turn gets the sums so far as further inputs, and adds its own outputs to them."""
+    sums = [place for place, flag in enumerate(summed) if flag]
+
+    def turn(*arguments: Value) -> list[Value]:
+        results = evaluate(body, arguments[: len(operands)])
+        for place, so_far in zip(sums, arguments[len(operands) :], strict=True):
+            results[place] = so_far + results[place]
+        return results
+
+    totals = [body.outputs[place] for place in sums]
+    inputs = {f"in{n}": each for n, each in enumerate(operands)}
+    rows = {
+        name: TensorType(each.shape[1:], each.dtype)
+        for (name, each), flag in zip(inputs.items(), mapped, strict=True)
+        if flag
+    }
+    inputs |= {f"sum{n}": Fill(x.shape, x.dtype, (), 0) for n, x in zip(sums, totals, strict=True)}
+    types = MAP.type_rule(body=body, count=count, mapped=mapped, summed=summed)
+    outputs = {f"out{n}": each for n, each in enumerate(types)}
+    one_turn = lower(closed(turn, [*body.inputs, *totals]), list(inputs), list(outputs))
+    loop = Loop(one_turn, count, rows, {f"out{n}": f"sum{n}" for n in sums})
+    return nodes.launch(Job("", loop, inputs, outputs, loop.scratch, count * one_turn.work))
+
+
+LOWERINGS: dict[Primitive, Callable[..., Any]] = {
+    # An elementwise primitive becomes a node of its own name, which `lower` makes by itself.
+    **dict.fromkeys(ELEMENTWISE.values(), Pointwise),
+    elementwise.CONVERT: nodes.cast,
+    shape.RESHAPE: nodes.reshape,
+    shape.BROADCAST: nodes.broadcast,
+    shape.TRANSPOSE: nodes.transpose,
+    index.SLICE: _slice,
+    index.UPDATE: _update,
+    index.TOP_INDICES: kernels.top_indices,
+    index.GATHER: kernels.gather,
+    index.SCATTER: kernels.scatter,
+    reduce.SUM: folds.total,
+    reduce.MEAN: folds.mean,
+    reduce.PROD: folds.product,
+    reduce.MAX: folds.greatest,
+    reduce.MIN: folds.least,
+    reduce.REDUCTION_VJP: kernels.reduction_vjp,
+    scan.CUMSUM: partial(kernels.cumulative, "Sums"),
+    scan.CUMPROD: partial(kernels.cumulative, "Products"),
+    scan.CUMPROD_VJP: kernels.cumprod_vjp,
+    scan.LINEAR_RECURRENCE: kernels.linear_recurrence,
+    linalg.DOT: kernels.dot,
+    MAP: _map,
+}

@@ -1,0 +1,1 @@
+"""Checks a request's steps, and builds the program that they describe."""

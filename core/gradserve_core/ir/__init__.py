@@ -1,0 +1,34 @@
+"""The program: the one representation that is differentiated, batched and compiled.
+
+A program is pure and typed. It knows shapes and dtypes, but no strides, buffers or devices.
+"""
+
+from gradserve_core.ir.builder import building, closed, equations_of, evaluate, trace
+from gradserve_core.ir.program import (
+    PRIMITIVES,
+    Constant,
+    Equation,
+    Example,
+    Primitive,
+    Program,
+    Value,
+    constant,
+    is_known,
+)
+
+__all__ = [
+    "PRIMITIVES",
+    "Constant",
+    "Equation",
+    "Example",
+    "Primitive",
+    "Program",
+    "Value",
+    "building",
+    "closed",
+    "constant",
+    "equations_of",
+    "evaluate",
+    "is_known",
+    "trace",
+]

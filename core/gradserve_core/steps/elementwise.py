@@ -1,0 +1,100 @@
+"""Elementwise steps. Most follow from their primitive's record."""
+
+from collections.abc import Callable
+
+from gradserve_core.checks import wrong
+from gradserve_core.dtypes import INT8, MASK, SPELLINGS, unsupported_dtype
+from gradserve_core.errors import InvalidArgumentError
+from gradserve_core.ir import Value, is_known
+from gradserve_core.primitives import elementwise as primitives
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE, Elementwise
+from gradserve_core.steps.operands import (
+    Number,
+    check_broadcast,
+    check_not_mask,
+    check_real,
+    in_dtype,
+    promoted,
+    together,
+)
+
+
+def _checked(primitive: Elementwise, *operands: Value) -> list[Value]:
+    found = together(*operands, floating="i" not in primitive.kinds)
+    if "c" not in primitive.kinds:
+        check_real(found[0])
+    if "b" not in primitive.kinds:
+        check_not_mask(found[0])
+    return found
+
+
+def _step(primitive: Elementwise) -> Callable[..., Value]:
+    def unary(x: Value) -> Value:
+        return primitive(*_checked(primitive, x))
+
+    def binary(x: Value, y: Value) -> Value:
+        return primitive(*_checked(primitive, x, y))
+
+    def ternary(x: Value, y: Value, z: Value) -> Value:
+        return primitive(*_checked(primitive, x, y, z))
+
+    steps: list[Callable[..., Value]] = [unary, binary, ternary]
+    return steps[primitive.arity - 1]
+
+
+def add(x: Value, y: Value) -> Value:
+    x, y = together(x, y)
+    return x | y if x.dtype == MASK else x + y
+
+
+def multiply(x: Value, y: Value) -> Value:
+    x, y = together(x, y)
+    return x & y if x.dtype == MASK else x * y
+
+
+def power(x: Value, y: Value) -> Value:
+    base, exponent = _checked(primitives.power, x, y)
+    if isinstance(y, Number) and base.dtype.kind == "i" and y.number < 0:
+        raise InvalidArgumentError("an integer has no negative power; use astype first", "y")
+    if isinstance(y, Number) and is_known(y, 2):
+        return base * base
+    if isinstance(y, Number) and is_known(y, -1):
+        return primitives.divide(1, base)
+    return primitives.power(base, exponent)
+
+
+def greater(x: Value, y: Value) -> Value:
+    return primitives.less(*_checked(primitives.less, x, y)[::-1])
+
+
+def greater_equal(x: Value, y: Value) -> Value:
+    return primitives.less_equal(*_checked(primitives.less_equal, x, y)[::-1])
+
+
+def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    x, *bounds = together(x, *filter(None, (min, max)))
+    check_real(x)
+    raised = primitives.clip_below(x, bounds[0]) if min else x
+    return primitives.clip_above(raised, bounds[-1]) if max else raised
+
+
+def where(condition: Value, x: Value, y: Value) -> Value:
+    check_broadcast(condition.shape, x.shape, y.shape)
+    return primitives.select(in_dtype(condition, MASK), *promoted(x, y))
+
+
+def astype(x: Value, dtype: str) -> Value:
+    if not isinstance(dtype, str):
+        raise wrong("dtype", "a dtype's name", dtype)
+    if dtype not in SPELLINGS and dtype != INT8.name:
+        raise InvalidArgumentError(unsupported_dtype("the result", dtype).detail, "dtype")
+    return primitives.convert(x, SPELLINGS.get(dtype, INT8))
+
+
+STEPS: dict[str, Callable[..., Value]] = {
+    name: _step(primitive) for name, primitive in ELEMENTWISE.items() if primitive.is_step
+}
+STEPS |= {
+    each.__name__: each
+    for each in (add, multiply, power, greater, greater_equal, clip, where, astype)
+}
