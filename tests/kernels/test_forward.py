@@ -55,6 +55,28 @@ def test_scans(run, monoid, dtype):
         assert_close(found[:, ::step], exact, np.cumsum(np.abs(terms), 1) if is_sum else None)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_linear_recurrences(run, dtype):
+    rng = np.random.default_rng(0)
+    for number, (shape, _) in enumerate(regimes.cumprod_problems(dtype)):
+        a, b, step = (
+            factors(rng, shape, dtype, shape[1]),
+            normal(rng, shape, dtype),
+            number % 2 or -1,
+        )
+        a[rng.random(shape) < 1 / shape[1]] = 0
+        spec = scan.Scan("Recurrence", Lanes(*shape), False, step < 0)
+        found = run(
+            Job(scan.__name__, spec, {"x": a, "addend": b}, {"out": TensorType(shape, a.dtype)})
+        )
+        a, exact = wide(a)[:, ::step], wide(b)[:, ::step]
+        size = np.abs(exact)
+        for at in range(1, shape[1]):
+            exact[:, at] += a[:, at] * exact[:, at - 1]
+            size[:, at] += np.abs(a[:, at]) * size[:, at - 1]
+        assert_close(found["out"][:, ::step], exact, size)
+
+
 @pytest.mark.parametrize(("rule", "dtype"), regimes.FOLDS)
 def test_folds(run, rule, dtype):
     rng, function = np.random.default_rng(0), getattr(np, rule.removesuffix("Fold").lower())

@@ -158,9 +158,8 @@ def other_forward_kernels():
     found = set()
     for dtype in map(np.dtype, SCANNED):
         found |= {*pointwise_plan.kernels_for(dtype), *gather_plan.kernels_for(dtype)}
-        for (shape, _), monoid in itertools.product(
-            cumprod_problems(dtype.name), ("Sums", "Products")
-        ):
+        monoids = ["Sums", "Products", *["Recurrence"] * (dtype in scan_plan.RECURRENCE_DTYPES)]
+        for (shape, _), monoid in itertools.product(cumprod_problems(dtype.name), monoids):
             plan = scan_plan.plan(Scan(monoid, Lanes(*shape), False, False), dtype, SMALL)
             found |= {launch.kernel for launch in cumprod_launches(plan)}
     return found

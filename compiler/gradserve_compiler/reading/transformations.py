@@ -9,7 +9,11 @@ from gradserve_compiler.transforms.simplify import forward_writes
 from gradserve_core.dtypes import TensorType, has_gradient
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.ir import Program, Value, constant, evaluate, trace
+from gradserve_core.ir.builder import check_room
 from gradserve_core.steps.operands import Number, in_dtype
+
+# The passes of a derivative build at least this many equations for each one of the function.
+EQUATIONS_PER_DERIVATIVE = 10
 
 
 class Function(Protocol):
@@ -86,6 +90,7 @@ def _differentiable(
     for number, each in enumerate(x):
         check_has_gradient("x", f"x[{number}]", each)
     program, shared = trace(function, x)
+    check_room(EQUATIONS_PER_DERIVATIVE * len(program.equations))
     arguments = [in_dtype(each, each.dtype) for each in x] + shared
     return forward_writes(program), arguments, [True] * len(x) + [False] * len(shared)
 

@@ -80,7 +80,7 @@ def _scales(equation: Equation) -> bool:
     """Whether each element of the result is a multiple of the element that broadcasts to it."""
     primitive = equation.primitive
     if isinstance(primitive, Elementwise):
-        return primitive is not elementwise.add
+        return bool(primitive.linear)
     return primitive in (elementwise.CONVERT, BROADCAST, reduce.REDUCTION_VJP)
 
 
@@ -118,7 +118,7 @@ def _winners(equation: Equation, operands: list[Value]) -> Value:
 def _moved_mask(equation: Equation, operands: list[Value], masks: list[Value]) -> Value:
     """Where the result may differ from 0."""
     primitive, params, x, mask = equation.primitive, equation.params, operands[0], masks[0]
-    if primitive is elementwise.add:
+    if primitive in (elementwise.add, elementwise.subtract):
         return mask | masks[1]
     if primitive is index.UPDATE:
         return _updated_mask(x, masks, **params)

@@ -22,7 +22,7 @@ Function: TypeAlias = Callable[..., Sequence[Value]]
 # No memory holds more, and a fused step that needs none would run for hours.
 MOST_ELEMENTS = 2**40
 # Each pass builds the program anew. Between them they may build this many times the largest one.
-PASSES = 8
+PASSES = 5
 
 
 @dataclass
@@ -46,7 +46,8 @@ class Builder:
         key = (primitive, operands, *params.items())
         if found := self._equations.get(key):
             return found.results
-        self._count()
+        self.budget.used += 1
+        self.check_room(0)
         types = primitive.type_rule(*operands, **params)
         results = tuple(Value(*each) for each in (types if primitive.has_body else [types]))
         equation = self._equations[key] = Equation(
@@ -68,18 +69,22 @@ class Builder:
         captured = [each for each in needed if not (each in own or isinstance(each, Constant))]
         return Program((*inputs, *captured), tuple(equations[::-1]), tuple(outputs)), captured
 
-    def _count(self) -> None:
+    def check_room(self, more: int) -> None:
         budget = self.budget
-        budget.used += 1
-        if len(self._equations) >= budget.most or budget.used > PASSES * budget.most:
-            detail = f"the program has over {budget.most:,} operations once it is differentiated"
+        if len(self._equations) >= budget.most or budget.used + more > PASSES * budget.most:
+            detail = "the program is too long once it is differentiated"
             raise TooLargeError(f"{detail}; nest fewer derivatives, or raise --max-steps")
+
+
+def check_room(equations: int) -> None:
+    """Raises now if building that many more equations would pass the limit."""
+    cast(Builder, active_builder.get()).check_room(equations)
 
 
 def check_size(value: Value) -> None:
     if len(value.shape) > MAX_RANK:
         raise InvalidArgumentError(f"its result would have more than {MAX_RANK} axes")
-    if math.prod(filter(None, value.shape)) > MOST_ELEMENTS:
+    if value.shape and math.prod(filter(None, value.shape)) > MOST_ELEMENTS:
         raise TooLargeError(f"its result would have shape {list(value.shape)}")
 
 

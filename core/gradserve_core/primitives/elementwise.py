@@ -5,6 +5,7 @@ A slope does not conjugate. A reverse-mode derivative does that once, at each of
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -160,8 +161,12 @@ select = elementwise(
 # Arithmetic
 
 
-def _transpose_add(g: Value, is_linear: Sequence[bool], *operands: Value) -> list[Value]:
-    return [unbroadcast(g, x.shape) for x, flag in zip(operands, is_linear, strict=True) if flag]
+def _unbroadcast_each(
+    terms: list[Value], is_linear: Sequence[bool], *operands: Value
+) -> list[Value]:
+    return [
+        unbroadcast(g, x.shape) for g, x in compress(zip(terms, operands, strict=True), is_linear)
+    ]
 
 
 def _simplify_divide(x: Value, y: Value) -> Value | None:
@@ -183,10 +188,16 @@ add: Elementwise = elementwise(
     kinds="ifc",
     commutes=True,
     simplify=lambda x, y: _without_identity(x, y, 0),
-    transpose=_transpose_add,
+    transpose=lambda g, is_linear, x, y: _unbroadcast_each([g, g], is_linear, x, y),
 )
 subtract = elementwise(
-    "subtract", np.subtract, "x - y", lambda t, out, x, y: t, lambda t, out, x, y: -t, kinds="ifc"
+    "subtract",
+    np.subtract,
+    "x - y",
+    lambda t, out, x, y: t,
+    lambda t, out, x, y: -t,
+    kinds="ifc",
+    transpose=lambda g, is_linear, x, y: _unbroadcast_each([g, -g], is_linear, x, y),
 )
 negative = elementwise("negative", np.negative, "-x", LINEAR, kinds="ifc")
 multiply = elementwise(
