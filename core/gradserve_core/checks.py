@@ -1,4 +1,4 @@
-"""Argument checks that ops share. Each error names the field and says what would be right."""
+"""Ops share these argument checks. Each error names the field and says what would be right."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from gradserve_core.dtypes import NAMES, DType, Shape, Tensor, check_shape, unsu
 from gradserve_core.errors import InvalidArgumentError, quote
 from gradserve_core.operands import NON_FINITE
 
-# NumPy's limit on the axes of x[index]; every other list is shorter.
+# This is NumPy's limit on the axes of x[index]. Every other valid list is shorter.
 LONGEST_LIST = 64
 
 
@@ -23,7 +23,7 @@ def check_integer(field: str, value: object) -> int:
 
 
 def check_integers(field: str, value: object) -> list[int]:
-    """A list of integers, or one alone."""
+    """Accepts a list of integers or a single integer, and returns a list."""
     given: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if len(given) > LONGEST_LIST:
         detail = f"{field} has {len(given):,} entries; the most is {LONGEST_LIST}"
@@ -56,7 +56,7 @@ def check_flag(field: str, value: object) -> bool:
 
 
 def check_axis(field: str, value: object, rank: int) -> int:
-    """The axis counted from the front. A 0-d tensor has the one axis of shape [1]."""
+    """Returns the axis counted from the front. A 0-d tensor is treated as having shape [1]."""
     axis, axes = check_integer(field, value), max(rank, 1)
     if not -axes <= axis < axes:
         raise wrong(field, f"from {-axes} to {axes - 1} for a tensor of rank {rank}", axis)
@@ -75,7 +75,7 @@ def check_shape_option(field: str, value: object) -> Shape:
 
 
 def check_x_shape(x_shape: object, x: Tensor | None) -> Shape:
-    """For ops that need only x's shape, and take either."""
+    """Returns x's shape, for ops that need only that and accept either `x_shape` or `x`."""
     if x_shape is None:
         if x is None:
             raise InvalidArgumentError("x_shape is required, unless x is given", "x_shape")
@@ -108,6 +108,7 @@ def check_result_shape(field: str, tensor: Tensor | None, *shapes: Shape) -> Non
 
 
 def one_axis(axis: int | None, dim: int | None, rank: int) -> int:
+    """Returns the axis named by `axis` or its synonym `dim`, which must not disagree."""
     given = {"axis": axis, "dim": dim}
     axes = {check_axis(name, value, rank) for name, value in given.items() if value is not None}
     if not axes:
@@ -118,7 +119,7 @@ def one_axis(axis: int | None, dim: int | None, rank: int) -> int:
 
 
 class Axes(NamedTuple):
-    """The arguments that say what is reduced, as the caller gave them."""
+    """Holds the arguments that say which axes are reduced, as the caller gave them."""
 
     axis: object
     reduce_all: object

@@ -1,4 +1,4 @@
-"""The eight dtypes and the limits on a tensor's shape."""
+"""Defines the eight dtypes, how they promote, and the limits on a tensor's shape."""
 
 import math
 from collections.abc import Sequence
@@ -19,20 +19,20 @@ FLOATS: tuple[DType, ...] = (np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype(
 INTEGERS: tuple[DType, ...] = (np.dtype("i4"), np.dtype("i8"))
 COMPLEX: tuple[DType, ...] = (np.dtype("c8"), np.dtype("c16"))
 DTYPES = FLOATS + INTEGERS + COMPLEX
-# What a comparison gives, and what NumPy squares that to. They exist only inside a program.
+# A comparison gives MASK, and NumPy squares a MASK to INT8. Both exist only inside a program.
 MASK: DType = np.dtype(bool)
 INT8: DType = np.dtype("i1")
 
-# dtype.name is worked out anew on each use, which shows in a small call.
+# NumPy recomputes dtype.name on each use, which is slow enough to show in a small call.
 NAMES = {dtype: dtype.name for dtype in DTYPES}
-# bfloat16's type string, "<V2", is that of any two bytes.
+# A dtype is spelt by name or by type string, except that bfloat16's, "<V2", means any two bytes.
 SPELLINGS = {name: dtype for dtype, name in NAMES.items()} | {
     dtype.str: dtype for dtype in DTYPES if dtype != BFLOAT16
 }
 
 
 class Tensor(Protocol):
-    """Marks an op's tensor arguments. Checks see only this much of them."""
+    """Marks an op's tensor arguments. Checks see only their shape and dtype."""
 
     @property
     def shape(self) -> Shape: ...
@@ -41,7 +41,7 @@ class Tensor(Protocol):
 
 
 class TensorType(NamedTuple):
-    """A tensor's shape and dtype, without its elements."""
+    """Describes a tensor by its shape and dtype, without its elements."""
 
     shape: Shape
     dtype: DType
@@ -56,26 +56,26 @@ class TensorType(NamedTuple):
 
 
 def promote(*operands: DType | complex) -> DType:
-    """NumPy 2's rule, in which Python numbers are weak. bfloat16 goes as float16 does."""
+    """Promotes by NumPy 2's rule, in which Python numbers are weak. bfloat16 acts like float16."""
     keys: list[Any] = [each if isinstance(each, np.dtype) else (type(each),) for each in operands]
     return _promote(*keys)
 
 
 @lru_cache(maxsize=1024)
 def _promote(*operands: DType | tuple[type]) -> DType:
-    """A number's type is in a tuple, since `float` itself equals the dtype float64."""
+    """Promotes dtypes and number types. A type comes in a tuple, since `float` equals float64."""
     dtypes = [each for each in operands if isinstance(each, np.dtype)]
-    half, is_brain = FLOATS[0], BFLOAT16 in dtypes
+    half, has_bfloat16 = FLOATS[0], BFLOAT16 in dtypes
     stand_ins: list[Any] = [half if dtype == BFLOAT16 else dtype for dtype in dtypes]
     stand_ins += [each[0](0) for each in operands if not isinstance(each, np.dtype)]
     result: DType = np.result_type(*stand_ins)
-    if result == half and is_brain:
+    if result == half and has_bfloat16:
         return FLOATS[2] if half in dtypes else BFLOAT16
     return result
 
 
 def kind_of(dtype: DType) -> str:
-    """NumPy's letter for it: b, i, f or c. NumPy itself gives bfloat16 a V."""
+    """Returns NumPy's kind letter (b, i, f or c), but with f for bfloat16, where NumPy says V."""
     return "f" if dtype.kind == "V" else dtype.kind
 
 
@@ -88,12 +88,12 @@ def real_dtype(dtype: DType) -> DType:
 
 
 def tangent_dtype(dtype: DType) -> DType:
-    """The derivatives of 16-bit values are carried in float32."""
+    """Returns the dtype of a value's derivatives, which is float32 for 16-bit values."""
     return FLOATS[2] if dtype.itemsize == 2 else dtype
 
 
 def widest(dtypes: Sequence[DType]) -> DType:
-    """The one that bare numbers lose least in. Any float is wider than an integer."""
+    """Returns the dtype in which Python numbers lose least. Any float is wider than an integer."""
     return max(dtypes, key=lambda dtype: (dtype.kind != "i", dtype.itemsize), default=FLOATS[-1])
 
 
@@ -105,7 +105,7 @@ def unsupported_dtype(
 
 
 def check_shape(field: str, shape: Sequence[int]) -> Shape:
-    """`shape` as a tuple, if an array can have it."""
+    """Returns `shape` as a tuple, or raises if no array can have it."""
     if len(shape) > MAX_RANK:
         fault = f"has {len(shape)} axes; the most is {MAX_RANK}"
     elif shape and min(shape) < 0:

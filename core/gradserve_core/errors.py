@@ -1,4 +1,4 @@
-"""One exception tree for the client, the service and the in-process kernels."""
+"""The client, the service and the in-process kernels all raise these exceptions."""
 
 
 class GradserveError(Exception):
@@ -87,7 +87,7 @@ class InvalidArgumentError(GradserveError, ValueError):
 class DeadlineExceededError(GradserveError):
     """The job was stopped at the server's deadline, or plainly could not have met it."""
 
-    # Not 504, which gateways and clients would retry, and the job would only run out again.
+    # The status is not 504, since gateways and clients would retry a job that can only fail again.
     code, status = "deadline_exceeded", 422
 
 
@@ -116,6 +116,6 @@ class StoreFullError(GradserveError):
 
 
 def quote(value: object) -> str:
-    """A caller's value as it may stand in a message: escaped, and cut if long."""
+    """Formats a caller's value for an error message: escaped, and cut short if it is long."""
     text = repr(value[:80] if isinstance(value, str | list | tuple) else value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -1,4 +1,4 @@
-"""The `OP_grad` methods, written once for both clients and for the in-process functions."""
+"""Defines the `OP_grad` methods once, for both clients and for the in-process functions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,13 +15,16 @@ AxisOption: TypeAlias = int | Sequence[int] | None
 Ties: TypeAlias = Literal["split", "full"]
 _PAIR = ("x_grad", "value_grad")
 
-# What the methods return: an array and a pair of them, or coroutines of those.
+# The methods return an array or a pair of arrays, or else coroutines that give those.
 Gradient = TypeVar("Gradient")
 Pair = TypeVar("Pair")
 
 
 class OpArguments(NamedTuple):
-    """One call. `into` has destinations by name; the result is `pick` of the gradients."""
+    """Holds the arguments of one call to an op.
+
+    `into` has the destination arrays by name. `pick` turns the named gradients into the result.
+    """
 
     op: str
     tensors: Mapping[str, Any]
@@ -32,11 +35,13 @@ class OpArguments(NamedTuple):
 
 
 class Gradients(ABC, Generic[Gradient, Pair]):
-    """In reductions, `axis` of None or [] means all axes, as does `reduce_all`. `out_grad` may come
-    with or without the reduced axes' ones, whatever `keepdim` says.
+    """Has one method for each op's gradient. A subclass says where they are computed.
 
-    `into` is an array for the gradient to be written to and returned in, instead of a new one.
-    With `keep` it stays on the server, and a handle comes back.
+    In reductions, `axis` of None or [] means all axes, as does `reduce_all`. `out_grad` may come
+    with or without the reduced axes as axes of length 1, whatever `keepdim` says.
+
+    `into` is an array for the gradient to be written to and returned in, instead of a new one. With
+    `keep` it stays on the server, and a handle comes back.
     """
 
     @abstractmethod

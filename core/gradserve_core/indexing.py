@@ -1,4 +1,4 @@
-"""An index on the wire is a few lists. This makes them from a Python index, and checks them."""
+"""Converts a Python index to the lists that stand for it in a request, and checks such lists."""
 
 import operator
 from collections import Counter
@@ -12,10 +12,11 @@ from gradserve_core.errors import InvalidArgumentError, quote
 
 
 def index_lists(index: object, shape: Shape) -> dict[str, list[int]]:
+    """Returns the lists that stand for `index` in a request, for a tensor of `shape`."""
     items = list(index) if isinstance(index, tuple) else [index]
-    taking = sum(item is not None and item is not ... for item in items)
-    if taking > len(shape):
-        raise _invalid(f"has {taking} entries, but the tensor has {len(shape)} axes")
+    indexed_axes = sum(item is not None and item is not ... for item in items)
+    if indexed_axes > len(shape):
+        raise _invalid(f"has {indexed_axes} entries, but the tensor has {len(shape)} axes")
     if sum(item is ... for item in items) > 1:
         raise _invalid("has more than one ellipsis")
 
@@ -26,11 +27,11 @@ def index_lists(index: object, shape: Shape) -> dict[str, list[int]]:
         if item is None:
             lists["none_axes"].append(axis)
         elif item is ...:
-            axis += len(shape) - taking
+            axis += len(shape) - indexed_axes
         else:
             if not isinstance(item, slice):
                 lists["decrease_axes"].append(axis)
-            if not _is_whole(item):
+            if not _is_full_slice(item):
                 start, end, step = _bounds(item, axis, shape[axis])
                 lists["axes"].append(axis)
                 lists["starts"].append(start)
@@ -43,6 +44,7 @@ def index_lists(index: object, shape: Shape) -> dict[str, list[int]]:
 def check_window(
     shape: Shape, axes: object, starts: object, ends: object, steps: object
 ) -> tuple[range, ...]:
+    """Returns the window that the slices select, as a range of positions for each axis."""
     sliced = check_axes("axes", axes, len(shape))
     steps = [1] * len(sliced) if steps in (None, []) else steps
     bounds = []
@@ -55,7 +57,7 @@ def check_window(
     window = [range(size) for size in shape or (1,)]
     for axis, start, end, step in zip(sliced, *bounds, strict=True):
         taken = window[axis][start:end:step]
-        # A step that is never taken may be vast, and so may the start of an empty slice.
+        # Slices of under two elements are normalised, since their step or start may be huge.
         window[axis] = (
             taken if len(taken) > 1 else range(taken[0], taken[0] + 1) if taken else range(0)
         )
@@ -65,7 +67,7 @@ def check_window(
 def view_axes(
     window: tuple[range, ...], rank: int, decrease_axes: object, none_axes: object
 ) -> list[int | None]:
-    """For each axis of `x[index]`, the axis of x that it is, or None if it was inserted."""
+    """Returns the axis of x behind each axis of `x[index]`, or None for an inserted one."""
     dropped = check_axes("decrease_axes", decrease_axes, rank)
     for axis in dropped:
         if len(window[axis]) != 1:
@@ -84,7 +86,7 @@ def view_axes(
     return view
 
 
-def _is_whole(item: object) -> bool:
+def _is_full_slice(item: object) -> bool:
     return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 

@@ -16,10 +16,11 @@ NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
 def as_arrays(
     operands: Mapping[str, object], to_array: Callable[[Any], Any] = np.asarray
 ) -> dict[str, NDArray[Any]]:
-    """Arrays keep their dtype; lists and numbers take that of the arrays beside them.
+    """Converts operands to arrays. Lists and numbers take the dtype of the arrays beside them.
 
-    With no array beside them they are float64, or complex128 if one is complex. `indices` stands
-    apart: it lends its dtype to nothing, and as a list it is int64.
+    Arrays keep their dtype. With no array beside them, lists and numbers are float64, or complex128
+    if one is complex. `indices` is an exception: no other operand takes its dtype, and as a list it
+    is int64.
     """
     arrays = {
         name: _typed(name, value, to_array) for name, value in operands.items() if not _bare(value)
@@ -35,12 +36,12 @@ def as_arrays(
 
 
 def from_numbers(field: str, numbers: object, dtype: DType) -> NDArray[Any]:
-    """A number or a nested list of numbers as an array of `dtype`."""
+    """Converts a number or a nested list of numbers to an array of `dtype`."""
     return _cast(field, _numbers(field, numbers), dtype)
 
 
 def _bare(value: object) -> bool:
-    """Whether it has no dtype of its own. A list of arrays has theirs."""
+    """Returns whether `value` has no dtype of its own. A list of arrays has their dtype."""
     first = value
     for _ in range(MAX_RANK):
         if not (isinstance(first, (list, tuple)) and first):
@@ -71,7 +72,7 @@ def _typed(field: str, value: object, to_array: Callable[[Any], Any]) -> NDArray
 
 
 def _numbers(field: str, value: object) -> NDArray[Any]:
-    """The numbers in an array that holds them exactly: of objects, unless one is complex."""
+    """Returns the numbers unrounded in an object array, or as complex128 if one is complex."""
     try:
         items = np.array(value, dtype=object)
     except ValueError as error:
@@ -108,7 +109,7 @@ def ragged(field: str) -> InvalidArgumentError:
 
 
 def _cast(field: str, numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """Floats may round. Any other loss is an error."""
+    """Casts the numbers to `dtype`. Floats may round, but any other loss is an error."""
     if numbers.dtype.kind == "c" and dtype.kind != "c":
         raise _misfit(field, "complex numbers", dtype)
     try:
@@ -131,7 +132,7 @@ def _misfit(field: str, what: str, dtype: DType) -> InvalidArgumentError:
 
 
 def check_writable(array: Any, kind: type) -> None:
-    """For the `into` argument, which must be an array of that kind."""
+    """Checks that an `into` argument is a writable, aligned, C-ordered array of type `kind`."""
     if not issubclass(type(array), kind) or np.ma.isMaskedArray(array):
         detail = f"into must be a {kind.__module__}.ndarray, not {type(array).__name__}"
         raise InvalidArgumentError(detail, "into")

@@ -1,4 +1,4 @@
-"""Options as plain msgpack, which is how both the server and the in-process checks get them."""
+"""Packs options as plain msgpack, the form in which the server and in-process checks get them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""gradserve's gradients without a server: NumPy in, NumPy out; CUDA tensors in, the same out."""
+"""Computes gradients without a server, from NumPy arrays or CUDA tensors to the same kind."""
 
 from gradserve_core.errors import GradserveError, InvalidArgumentError
 from gradserve_kernels.in_process import ENGINE as _HERE

@@ -1,4 +1,4 @@
-"""Where jobs run: the CPU or one GPU."""
+"""Opens the device that jobs run on, which is the CPU or one GPU."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from gradserve_kernels.runtime.device import Device, DeviceUnavailableError, is_
 from gradserve_kernels.runtime.job import Array, Job, implementation, total_bytes
 from gradserve_kernels.runtime.machine import usable_cores
 
-# In the units of `Job.work`. NumPy reaches from a tenth to two thirds of it on a server's core.
+# This is in the units of `Job.work`. NumPy reaches a tenth to two thirds of it on a server's core.
 WORK_PER_CORE_SECOND = 1e10
 # Beside its chunks, each thread of a job has NumPy's buffers for casts, and Python's objects.
 THREAD_BYTES = 512 * 1024
@@ -42,9 +42,9 @@ class Cpu:
         return {"upload": 0, "compute": perf_counter() - start, "download": 0}
 
     def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
-        """The tensors count as on a GPU, though most stay in the request's and the reply's buffers.
+        """Counts the tensors as on a GPU, though most stay in the request's and reply's buffers.
 
-        That leaves room for the threads' chunks, unless those are larger still.
+        The surplus covers the threads' chunks. If those need more, the larger figure is claimed.
         """
         outputs = list(job.outputs.values())
         made = [array for array in uploads if not _is_usable(array)] + outputs * keep
@@ -66,11 +66,11 @@ class Cpu:
         return np.empty(shape, dtype)
 
     def copy(self, source: Array, target: Array) -> float:
-        # Imported late, because it loads Numba.
+        # This import is late because it loads Numba.
         from gradserve_kernels.runtime.cpu.chunks import fill
 
         start, bits = perf_counter(), BITS[target.itemsize]
-        # As plain numbers, which NumPy copies without the GIL, whatever the dtype.
+        # Both are viewed as built-in number types, which NumPy copies without holding the GIL.
         fill(target.view(bits), source.view(bits))
         return perf_counter() - start
 
@@ -81,16 +81,16 @@ class Cpu:
         return None
 
     def limit_memory(self, size: int) -> None:
-        """It caches nothing, so admission alone bounds it."""
+        """Does nothing: the CPU caches no memory, so admission control alone bounds its use."""
 
     def held_memory(self) -> int:
         return 0
 
     def trim_memory(self) -> None:
-        """It caches nothing."""
+        """Does nothing, since the CPU caches no memory."""
 
     def check(self) -> None:
-        """A CPU that fails takes the process with it."""
+        """Does nothing, since a CPU that fails takes the process with it."""
 
 
 def _is_usable(array: Array) -> bool:
@@ -101,7 +101,7 @@ _cores = cache(usable_cores)
 
 
 def open_device(name: str) -> Device:
-    """Takes "auto", "cpu", "cuda" or "cuda:N". Only "auto" ever falls back to the CPU."""
+    """Opens "auto", "cpu", "cuda" or "cuda:N". Only "auto" ever falls back to the CPU."""
     if name == "cpu":
         return Cpu("it was asked for")
     if name == "auto":
@@ -122,7 +122,7 @@ def open_device(name: str) -> Device:
 
 
 def device_of(arrays: Mapping[str, Array]) -> Device:
-    """The GPU that holds any of the arrays, or else the CPU."""
+    """Returns the GPU that holds any of the arrays, or else the CPU."""
     gpus = {name: array.device.id for name, array in arrays.items() if is_cupy(array)}
     if len(set(gpus.values())) > 1:
         places = " but ".join(f"{name} is on GPU {index}" for name, index in gpus.items())

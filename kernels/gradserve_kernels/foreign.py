@@ -1,4 +1,4 @@
-"""Other libraries' CUDA tensors, in and out through DLPack with no copy."""
+"""Passes other libraries' ("foreign") CUDA tensors in and out through DLPack, with no copy."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -12,12 +12,15 @@ from gradserve_kernels.runtime.device import is_cupy
 from gradserve_kernels.runtime.job import Array
 
 DLPACK_CUDA = 2
-# By the package of a tensor's type: the module whose `from_dlpack` makes one.
+# This maps the package of a tensor's type to its home: the module whose `from_dlpack` makes one.
 _HOMES = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy", "paddle": "paddle"}
 
 
 class CallerStream:
-    """A block that works where the library of the first foreign tensor would, if there is one."""
+    """Makes the GPU of the first foreign tensor current, and its stream too if it is PyTorch's.
+
+    With no foreign tensor among the values, entering it does nothing.
+    """
 
     def __init__(self, values: Iterable[object]) -> None:
         self._tensor: Any = next(filter(_is_foreign, values), None)
@@ -30,7 +33,8 @@ class CallerStream:
 
             index = self._tensor.__dlpack_device__()[1]
             self._entered.append(cupy.cuda.Device(index).__enter__())
-            # The others offer no stream. DLPack orders theirs and CuPy's, going in and coming back.
+            # Only PyTorch exposes its stream. For the other libraries, DLPack orders their stream
+            # and CuPy's, both on the way in and on the way out.
             if _home(self._tensor) == "torch":
                 stream = _stream_at(self._home.cuda.current_stream(index).cuda_stream)
                 self._entered.append(stream.__enter__())
@@ -74,7 +78,7 @@ def _is_foreign(value: object) -> bool:
 
 
 def as_buffer_callback(compute: Callable[..., list[Array]]) -> Callable[..., None]:
-    """For JAX's `buffer_callback`, which lends a compiled program's buffers and its stream."""
+    """Adapts `compute` to JAX's `buffer_callback`, which lends a program's buffers and stream."""
 
     def callback(context: Any, results: list[Any], *buffers: Any) -> None:
         import cupy
@@ -90,7 +94,10 @@ def as_buffer_callback(compute: Callable[..., list[Array]]) -> Callable[..., Non
 
 
 class _Exported:
-    """A PyTorch tensor on the stream in use. Its own export takes ten times as long to see that."""
+    """Exports a PyTorch tensor that is already on the current stream.
+
+    PyTorch's own `__dlpack__` takes ten times as long, to find that no wait is needed.
+    """
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor

@@ -27,8 +27,8 @@ class InProcess(Gradients[Array, tuple[Array, Array]]):
             raise InvalidArgumentError("keep needs a server to keep the gradient on", "keep")
         with foreign.CallerStream([*task.tensors.values(), *task.into.values()]) as caller:
             tensors = as_arrays(task.tensors, caller.as_array)
-            outlines = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
-            job = _checked(task.op, pack_options(task.options), *outlines)
+            tensor_types = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
+            job = _checked(task.op, pack_options(task.options), *tensor_types)
             job = job._replace(inputs={name: tensors[name] for name in job.inputs})
             if into := {name: caller.as_destination(each) for name, each in task.into.items()}:
                 _check_destinations(job, into)
@@ -53,8 +53,11 @@ def _check_destinations(job: Job, into: Mapping[str, Any]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _checked(op: str, options: bytes, *outlines: tuple[str, Shape, DType]) -> Job:
-    """Cached, since checking can take longer than a kernel. As bytes, 1 differs from True."""
-    tensors = {name: TensorType(shape, dtype) for name, shape, dtype in outlines}
+def _checked(op: str, options: bytes, *tensor_types: tuple[str, Shape, DType]) -> Job:
+    """Checks an op's arguments. It is cached, since checking can take longer than a kernel.
+
+    The options come packed as bytes, so that the cache tells 1 from True.
+    """
+    tensors = {name: TensorType(shape, dtype) for name, shape, dtype in tensor_types}
     job: Job = _CHECKS[op](**tensors, **msgspec.msgpack.decode(options))
     return job

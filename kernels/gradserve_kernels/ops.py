@@ -1,9 +1,8 @@
-"""Every op. The service derives its routes and its spec from this list."""
+"""Lists every op. The service derives its routes and its OpenAPI spec from this list."""
 
-from gradserve_kernels.index import set_value_backward as set_value
-from gradserve_kernels.index import topk_backward as topk
-from gradserve_kernels.reduce import backward as reduce
-from gradserve_kernels.scan import backward as cumprod
+from gradserve_kernels.index import set_value_backward, topk_backward
+from gradserve_kernels.reduce import backward as reduce_backward
+from gradserve_kernels.scan import backward as scan_backward
 
-FAMILIES = (cumprod, reduce, topk, set_value)
+FAMILIES = (scan_backward, reduce_backward, topk_backward, set_value_backward)
 OPS = tuple(op for family in FAMILIES for op in family.OPS)

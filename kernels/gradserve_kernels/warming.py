@@ -1,4 +1,4 @@
-"""The fixed set of kernels, and compiling them ahead of their first use."""
+"""Lists the fixed set of kernels, and compiles them ahead of their first use."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,30 +11,30 @@ from gradserve_kernels import elementwise
 from gradserve_kernels.index import gather, sort
 from gradserve_kernels.linalg import matmul
 from gradserve_kernels.ops import FAMILIES
-from gradserve_kernels.reduce import forward as fold
+from gradserve_kernels.reduce import forward as reduce_forward
 from gradserve_kernels.runtime.cuda.launch import Kernel
 from gradserve_kernels.runtime.device import Device
 from gradserve_kernels.runtime.job import Job, implementation
 from gradserve_kernels.runtime.lanes import Lanes
-from gradserve_kernels.scan import forward as scan
+from gradserve_kernels.scan import forward as scan_forward
 from gradserve_kernels.scan.backward import cumprod
 
 if TYPE_CHECKING:
     from gradserve_kernels.runtime.cuda.gpu import Gpu
 
-# Between them these reach each of the CPU's kernels.
+# Between them, these shapes reach each of the CPU's Numba kernels.
 SHAPES = ((2, 8), (1 << 17, 1))
-_FAMILIES = (*FAMILIES, fold, gather, elementwise, scan)
+_FAMILIES = (*FAMILIES, reduce_forward, gather, elementwise, scan_forward)
 
 
 def all_kernels(dtypes: Sequence[DType] = DTYPES) -> set[Kernel]:
-    """Every CUDA kernel of this project's that a request in these dtypes can need."""
+    """Returns every CUDA kernel of this project that a request in these dtypes can need."""
     plans = [import_module(f"{family.__name__}.plan") for family in _FAMILIES]
     return {kernel for plan in plans for dtype in dtypes for kernel in plan.kernels_for(dtype)}
 
 
 def import_kernels(device: Device) -> None:
-    """A server does this as it starts, since a later import fails if no descriptor is free."""
+    """Imports every kernel family at start-up, since later no file descriptor may be free."""
     for family in (*_FAMILIES, matmul, sort):
         implementation(family.__name__, device.backend)
 
@@ -45,6 +45,6 @@ def warm(device: Device, dtypes: Sequence[DType]) -> None:
         return
     for ones in (np.ones(shape, dtype) for dtype in dtypes for shape in SHAPES):
         device.run(cumprod(ones, ones, axis=0), {})
-        spec = scan.Scan("Products", Lanes.along(ones.shape, 0), False, False)
+        spec = scan_forward.Scan("Products", Lanes.along(ones.shape, 0), False, False)
         outputs = {"out": TensorType(ones.shape, ones.dtype)}
-        device.run(Job(scan.__name__, spec, {"x": ones}, outputs), {})
+        device.run(Job(scan_forward.__name__, spec, {"x": ones}, outputs), {})

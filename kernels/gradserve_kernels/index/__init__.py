@@ -1,1 +1,1 @@
-"""Kernels that pick, place or order elements."""
+"""These kernels pick, place or order elements."""

@@ -1,1 +1,1 @@
-"""Linear algebra."""
+"""These kernels do linear algebra."""

@@ -1,1 +1,1 @@
-"""Reductions and norms, and their gradients."""
+"""These kernels compute reductions and norms, and their gradients."""

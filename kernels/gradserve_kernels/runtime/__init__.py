@@ -1,1 +1,1 @@
-"""What every kernel family uses to run on the CPU or on a GPU."""
+"""This package has what every kernel family needs to run on the CPU or on a GPU."""

@@ -16,7 +16,7 @@ _ready: set[Hashable] = set()
 
 @contextmanager
 def compiling(*kernel: Hashable) -> Iterator[None]:
-    """For a block that compiles `kernel`, or loads it from disk, the first time that it runs."""
+    """Wraps code that compiles `kernel`, or loads it from disk, the first time that it runs."""
     current = None if kernel in _ready else supervisor.get()
     if current and not current.may_compile:
         raise NotCompiledError
@@ -24,7 +24,8 @@ def compiling(*kernel: Hashable) -> Iterator[None]:
     yield
     _ready.add(kernel)
     if current:
-        # Otherwise a short deadline would fail each kernel's first user, and only that one.
+        # Compiling does not count toward the deadline, or a short deadline would fail the first job
+        # that uses each kernel, and only that job.
         current.extend_deadline(monotonic() - start)
 
 

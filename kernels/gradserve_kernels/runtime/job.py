@@ -1,4 +1,4 @@
-"""What an op is: a function that checks its arguments and describes the work as a Job."""
+"""An op is a function that checks its arguments and describes the work as a `Job`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,37 +9,38 @@ from typing import Any, NamedTuple, TypeAlias
 from gradserve_core.dtypes import DType, Shape, TensorType
 from gradserve_core.errors import TooLargeError
 
-# NumPy's or CuPy's. CuPy ships no annotations.
+# An array is NumPy's or CuPy's. It is typed as Any because CuPy ships no annotations.
 Array: TypeAlias = Any
-# What a GPU's allocator rounds a buffer up to.
+# A GPU's allocator rounds each buffer up to a multiple of this many bytes.
 GRANULE = 512
 
 
 class Culprit(NamedTuple):
-    """What an error names when a job has too much work: a field of the request, and in words."""
+    """A culprit is the field of a request, with a description, that is blamed for too much work."""
 
     field: str
     description: str
 
 
 class Job(NamedTuple):
-    """Checked work that has allocated nothing yet.
+    """A job is work whose arguments have been checked, and which has allocated nothing yet.
 
-    `family` is a package with the modules `cpu` and `cuda`. A device calls the `run` of one of
+    `family` names a package with the modules `cpu` and `cuda`. A device calls the `run` of one of
     them with `spec`, the inputs and the outputs, all C-ordered. Outputs come uninitialised.
-    The `workspace` of `cpu` takes the same, and gives the bytes that its threads need for chunks.
+    `cpu.workspace` takes the same arguments, and returns the bytes that its threads need for
+    chunks.
     """
 
     family: str
     spec: object
     inputs: Mapping[str, Array]
     outputs: Mapping[str, TensorType]
-    # What it needs beside its tensors, if that is not an eighth of them at most.
+    # A job sets its scratch bytes here if they may exceed an eighth of its tensors' bytes.
     known_scratch: int | None = None
-    # Its work, if that is more than reading and writing each tensor once.
+    # A job sets its work here if that is more than reading or writing each tensor once.
     known_work: int | None = None
     kernel_runs: int = 1
-    # For a graph: names the step that has the most work.
+    # A graph's job names the step that has the most work.
     heaviest_step: Culprit | None = None
 
     @property
@@ -50,7 +51,7 @@ class Job(NamedTuple):
 
     @property
     def work(self) -> int:
-        """A lower estimate, in units of one float32 addition or of moving four bytes."""
+        """Returns a low estimate of the work, where a unit is a float32 add or four bytes moved."""
         if self.known_work is not None:
             return self.known_work
         return total_bytes([*self.inputs.values(), *self.outputs.values()]) // 4
@@ -58,7 +59,7 @@ class Job(NamedTuple):
     def allocate(
         self, empty: Callable[[Shape, DType], Array], into: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """The outputs: those in `into`, and new ones for the rest."""
+        """Returns the output arrays, taking those in `into` and allocating the rest."""
         for output in self.outputs.values():
             if output.size >= 2**59:
                 raise TooLargeError(f"no array can hold {output.size:,} elements")
@@ -78,13 +79,13 @@ def total_bytes(tensors: Iterable[Array]) -> int:
 
 @cache
 def implementation(family: str, backend: str) -> Any:
-    # Imported on first use: Numba is slow to load, and CuPy may be absent.
+    # Back ends are imported on first use, since Numba is slow to load and CuPy may be absent.
     return import_module(f"{family}.{backend}")
 
 
 @dataclass(frozen=True)
 class Op:
-    """An op as the service sees it. `check` takes the request's arguments by name."""
+    """Describes an op to the service. `check` takes the request's arguments by name."""
 
     name: str
     check: Callable[..., Job]

@@ -1,4 +1,15 @@
-"""A lane is the line of elements that one scan or reduction runs over."""
+"""Describes how a tensor divides into lanes, and defines the terms that the kernels share.
+
+- A lane is the elements that one scan or reduction goes over, such as one row of a matrix in
+  `x.sum(axis=1)`. It is not CUDA's lane, which is a thread of a warp.
+- A team is the threads of a GPU block that work on one lane together.
+- A run is the elements that one GPU thread holds at once: consecutive ones in a scan, and evenly
+  spaced ones or vectors elsewhere. A thread that takes several lanes holds one run of each.
+- A tile is the part of a tensor that one GPU block, or one CPU thread, works on at once. A lane is
+  whole if it fits one tile. A longer lane is cut into several.
+- A span is the summary of a stretch of a lane in a scan, such as the stretch's product. The spans
+  of neighbouring stretches join into the span of both.
+"""
 
 import math
 from collections.abc import Container, Iterable, Sequence
@@ -8,7 +19,7 @@ from gradserve_core.dtypes import Shape
 
 
 class Lanes(NamedTuple):
-    """A C-ordered tensor seen as (slabs, length, stride), with its lanes along the middle axis."""
+    """Views a C-ordered tensor as (slabs, length, stride), with lanes along the middle axis."""
 
     slabs: int
     length: int
@@ -29,7 +40,10 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 class Axis(NamedTuple):
-    """Strides count elements. `other` is that in a second tensor: 0 if it lacks the axis."""
+    """An axis has a size and a stride in each of two tensors. Strides count elements.
+
+    `other` is the stride in the second tensor, or 0 if that tensor lacks the axis.
+    """
 
     size: int
     stride: int
@@ -41,7 +55,7 @@ def strides_of(shape: Sequence[int]) -> list[int]:
 
 
 def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    """The same elements in the same order, in as few axes as can be, but at least one."""
+    """Merges axes into as few as give the same elements in the same order, but at least one."""
     result: list[Axis] = []
     for axis in axes:
         if result and result[-1][1:] == (axis.size * axis.stride, axis.size * axis.other):
@@ -52,7 +66,7 @@ def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
 
 
 def reducing(shape: Shape, strides: Sequence[int], reduced: Container[int]) -> tuple[Axis, ...]:
-    """A tensor's axes, with `other` the stride in its reduction's C-ordered result."""
+    """Returns a tensor's merged axes, with `other` the stride in its C-ordered reduction."""
     result = strides_of([1 if axis in reduced else size for axis, size in enumerate(shape)])
     return merged(
         Axis(size, strides[axis], 0 if axis in reduced else result[axis])

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use.
+"""Finds the cores and the memory that this process may use.
 
 Containers, systemd and Slurm set their limits through Linux's cgroups. A limit binds every group
 below its own, so the process's group and all those above it are read.
@@ -41,7 +41,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Leaves out "max" and -1, which mean that there is no limit."""
+    """Reads the numbers in these files, leaving out "max" and -1, which mean no limit."""
     return [int(word) for name in names for word in _text(group / name).split() if word.isdecimal()]
 
 

@@ -8,14 +8,14 @@ from typing import Protocol
 
 
 class Supervisor(Protocol):
-    """Watches over one job. Calls in process have none, and run to their end."""
+    """A supervisor watches one job. In-process calls have none, and always run to their end."""
 
     # A small job's kernels go ahead of the others' on a GPU.
     is_small: bool
     may_compile: bool
 
     def checkpoint(self) -> None:
-        """Raises if the job must stop, and waits while the device is another key's to use."""
+        """Raises if the job must stop, and waits while it is another API key's turn to run."""
 
     def extend_deadline(self, seconds: float) -> None: ...
 

@@ -1,1 +1,1 @@
-"""Cumulative sums and products, and their gradients."""
+"""These kernels compute cumulative sums and products, and their gradients."""

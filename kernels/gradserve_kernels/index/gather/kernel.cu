@@ -1,3 +1,4 @@
+// Picks `k` elements from each row of x, whose rows have `length` elements. `size` is that of out.
 #include "grid.cuh"
 
 template <class T>

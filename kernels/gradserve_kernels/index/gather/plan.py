@@ -1,4 +1,4 @@
-"""The kernel that gathers. It only moves bits, of the dtypes that rows are sorted in."""
+"""Lists the gather kernels, which only move bits, for the dtypes that rows are sorted in."""
 
 from collections.abc import Iterator
 from pathlib import Path

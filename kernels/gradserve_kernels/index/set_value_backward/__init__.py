@@ -1,4 +1,4 @@
-"""The gradients of the slice assignment `x[index] = value`."""
+"""Defines the op for the gradients of the slice assignment `x[index] = value`."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -15,7 +15,11 @@ from gradserve_kernels.runtime.job import Job, Op
 
 
 class Assignment(NamedTuple):
-    """`window` has a range for each axis of `shape`; the value was broadcast along `summed`."""
+    """Describes `x[index] = value` for an x of `shape`.
+
+    `window` has the range that the index selects on each axis. The value was broadcast along the
+    axes in `summed`.
+    """
 
     shape: Shape
     window: tuple[range, ...]

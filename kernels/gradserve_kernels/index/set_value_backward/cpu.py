@@ -1,10 +1,10 @@
-"""set_value's gradients on the CPU."""
+"""Computes set_value's gradients on the CPU."""
 
 import numpy as np
 
 from gradserve_kernels.index.set_value_backward import Assignment
 from gradserve_kernels.reduce.forward import Fold
-from gradserve_kernels.reduce.forward import cpu as fold
+from gradserve_kernels.reduce.forward import cpu as reduce_cpu
 from gradserve_kernels.runtime.cpu.chunks import fill
 from gradserve_kernels.runtime.job import Array
 
@@ -25,7 +25,7 @@ def run(
         elif window.size == value_grad.size:
             fill(value_grad.reshape(window.shape), window)
         else:
-            fold.run(Fold("SumFold", window.shape, assignment.summed), window, value_grad)
+            reduce_cpu.run(Fold("SumFold", window.shape, assignment.summed), window, value_grad)
 
 
 def workspace(
@@ -34,4 +34,4 @@ def workspace(
     if value_grad is None or not assignment.summed:
         return 0
     summing = Fold("SumFold", tuple(map(len, assignment.window)), assignment.summed)
-    return fold.workspace(summing, out_grad, value_grad)
+    return reduce_cpu.workspace(summing, out_grad, value_grad)

@@ -2,7 +2,7 @@
 
 from gradserve_kernels.index.set_value_backward import Assignment
 from gradserve_kernels.index.set_value_backward.plan import plan_clearing, plan_gathering
-from gradserve_kernels.reduce.forward import cuda as fold
+from gradserve_kernels.reduce.forward import cuda as reduce_cuda
 from gradserve_kernels.runtime.cuda.runtime import aligned, clear, copy, limits, start
 from gradserve_kernels.runtime.job import Array
 
@@ -22,4 +22,4 @@ def run(
     if value_grad is not None:
         is_aligned = aligned(out_grad, value_grad)
         first, plan = plan_gathering(assignment, out_grad.dtype, is_aligned, limits())
-        fold.launch(plan, out_grad.data.ptr + first * out_grad.itemsize, value_grad)
+        reduce_cuda.launch(plan, out_grad.data.ptr + first * out_grad.itemsize, value_grad)

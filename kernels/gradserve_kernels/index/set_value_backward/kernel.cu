@@ -1,9 +1,12 @@
-// The gradients of x[index] = value. clear_window reads only what lies outside the window and
-// copy_window or a fold only what lies inside, so between them out_grad is read once.
+// Computes the gradients of x[index] = value. The window is the part of x that the index selects.
+// clear_window reads only what lies outside it, and copy_window or a sum from reduce/forward only
+// what lies inside, so between them out_grad is read once.
+//
+// runtime/lanes.py defines the term run.
 #include "grid.cuh"
 
-// The elements first, first + step, ... last of an axis. Of `count` elements from `start` on, each
-// method sets a bit for those that pass its test.
+// A slice is the elements first, first + step, ... last of an axis. Each method tests COUNT
+// elements from `start` on, and sets a bit for each one that passes.
 struct Slice {
   // `phase` added to an element on a step gives a multiple of the step.
   int64 first, last, phase;
@@ -26,7 +29,8 @@ struct Slice {
 };
 
 struct Window {
-  // A multiple of the run axis's step, so that all of a run's packets fall on the steps alike.
+  // This is the distance between a run's packets. It is a multiple of the step of the run axis's
+  // slice, so that all of the packets fall on the steps alike.
   int64 spacing;
   Slice slices[MAX_AXES];  // Innermost first. Axis 0 counts elements, though the grid's may not.
 };
@@ -72,7 +76,7 @@ __global__ __launch_bounds__(256, 4) void clear_window(
   });
 }
 
-// For a value that was not broadcast. `other` is the offset in value_grad.
+// Copies the window to value_grad, for a value that was not broadcast. `other` is the offset there.
 template <class T, class R>
 __global__ __launch_bounds__(256, 4) void copy_window(
     const T* __restrict__ window, T* __restrict__ value_grad, const __grid_constant__ Grid grid) {

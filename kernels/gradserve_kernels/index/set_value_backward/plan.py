@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gradserve_core.dtypes import MAX_RANK, DType
 from gradserve_kernels.index.set_value_backward import Assignment
-from gradserve_kernels.reduce.forward import plan as fold
+from gradserve_kernels.reduce.forward import plan as reduce_plan
 from gradserve_kernels.runtime.cuda.grid import divisor, flat_grid, in_vectors, streaming_run
 from gradserve_kernels.runtime.cuda.launch import (
     BITS,
@@ -33,7 +33,7 @@ class Clearing(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def plan_clearing(assignment: Assignment, itemsize: int, aligned: bool) -> Clearing:
-    """For a window that is not empty."""
+    """Plans the kernel that writes x_grad. The window must not be empty."""
     sizes, slices = _merged_slices(assignment)
     axes = [Axis(size, stride) for size, stride in zip(sizes, strides_of(sizes), strict=True)]
     vectors = in_vectors(axes, VECTOR_BYTES // itemsize) if aligned else None
@@ -50,8 +50,11 @@ def plan_clearing(assignment: Assignment, itemsize: int, aligned: bool) -> Clear
 @lru_cache(maxsize=1024)
 def plan_gathering(
     assignment: Assignment, dtype: DType, aligned: bool, limits: Limits
-) -> tuple[int, fold.Plan]:
-    """For a window that is not empty: where it starts, and how value_grad is made of it."""
+) -> tuple[int, reduce_plan.Plan]:
+    """Returns the window's offset, and the plan that copies or sums it into value_grad.
+
+    The window must not be empty.
+    """
     shape, window, summed = assignment
     pairs = list(zip(window, strides_of(shape), strict=True))
     start = sum(taken.start * stride for taken, stride in pairs)
@@ -64,22 +67,25 @@ def plan_gathering(
         run = streaming_run(size, vectors is not None)
         grid = flat_grid(vectors or axes, run, size)
         kernel = Kernel(SOURCE, f"copy_window<{BITS[size]}, {run}>")
-        return start, fold.Plan(grid.launch(kernel), int64_struct(*grid.fields()))
+        return start, reduce_plan.Plan(grid.launch(kernel), int64_struct(*grid.fields()))
 
-    return start, fold.plan_strided("SumFold", axes, dtype, False, limits)
+    return start, reduce_plan.plan_strided("SumFold", axes, dtype, False, limits)
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    """Every kernel that the plans can choose."""
+    """Yields every kernel that the plans can choose."""
     size = dtype.itemsize
     for run in (streaming_run(size, True), streaming_run(size, False)):
         for name in ("clear_window", "copy_window"):
             yield Kernel(SOURCE, f"{name}<{BITS[size]}, {run}>")
-    yield from fold.kernels_of("SumFold", dtype, [False])
+    yield from reduce_plan.kernels_of("SumFold", dtype, [False])
 
 
 def _merged_slices(assignment: Assignment) -> tuple[list[int], list[range]]:
-    """Sizes and ascending slices, with each whole axis merged into an unstepped one before it."""
+    """Returns the axes' sizes and their slices, in ascending order and with fewer axes.
+
+    An axis that is selected in full is merged into the one before it, if that one's step is 1.
+    """
     sizes, slices = [1], [range(1)]
     for size, taken in zip(assignment.shape, assignment.window, strict=True):
         taken, last = taken[:: int(math.copysign(1, taken.step))], slices[-1]

@@ -27,5 +27,5 @@ def run(spec: None, x: Array, out: Array) -> None:
 
 
 def workspace(spec: None, **tensors: Array) -> int:
-    """The scratch that is claimed for a GPU's sort is more than enough."""
+    """Returns 0, since the scratch that is claimed for a GPU's sort is more than enough here."""
     return 0

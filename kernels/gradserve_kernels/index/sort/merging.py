@@ -1,4 +1,4 @@
-"""A merge sort in pieces, for a row that is too long to sort in one call that cannot be stopped."""
+"""Merge-sorts a long row in pieces, since a single call to sort it could not be stopped."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,13 @@ ForEach = Callable[[Callable[[int], None], Sequence[int]], object]
 
 
 def sort_in_pieces(xp: Any, row: Array, out: Array, piece: int, for_each: ForEach) -> None:
-    """`xp` is NumPy or CuPy. `for_each` calls a function with the start of each piece."""
+    """Writes the order that sorts `row` to `out`.
+
+    `xp` is NumPy or CuPy. `for_each` calls a function with the start of each piece.
+    """
     starts = range(0, len(row), piece)
-    # Values and their first positions, in sorted runs; and room for runs of twice the length.
+    # `runs` has the values and their original positions, in sorted stretches (a merge sort's runs).
+    # `merged` has room for the next pass, whose runs are twice as long.
     runs, merged = (xp.empty_like(row), out), (xp.empty_like(row), xp.empty_like(out))
 
     def sort(start: int) -> None:

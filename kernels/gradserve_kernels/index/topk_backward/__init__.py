@@ -1,4 +1,4 @@
-"""The gradient of top-k: a scatter."""
+"""Defines the op for the gradient of top-k, which is a scatter."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

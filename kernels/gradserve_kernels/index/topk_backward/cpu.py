@@ -1,4 +1,8 @@
-"""topk's gradient on the CPU. Threads share out groups of lanes, and check each as they go."""
+"""Computes topk's gradient on the CPU.
+
+The threads divide up groups of lanes, and check each group's indices as they go. runtime/lanes.py
+defines the term lane.
+"""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Names a bad index, which either back end has found."""
+"""Builds the error for a bad index that either back end has found."""
 
 import numpy as np
 
@@ -8,7 +8,10 @@ from gradserve_kernels.index.topk_backward import Scatter
 
 
 def bad_index(scatter: Scatter, shape: Shape, entry: int, index: int) -> InvalidArgumentError:
-    """`entry` counts through the indices in C order. If its `index` is in range, it is repeated."""
+    """Returns the error for `index`, which is out of range or else repeated in its lane.
+
+    `entry` is its position among the indices, counted in C order.
+    """
     at = [int(place) for place in np.unravel_index(entry, shape or (1,))]
     length, axis = scatter.lanes.length, scatter.axis
     if 0 <= index < length:

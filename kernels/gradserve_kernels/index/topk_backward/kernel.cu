@@ -1,5 +1,7 @@
-// The gradient of top-k. x_grad is (slabs, length, stride); indices and out_grad are (slabs, k,
-// stride), and one of their elements is an entry. Only an element's size matters here.
+// Computes the gradient of top-k. x_grad is (slabs, length, stride); indices and out_grad are
+// (slabs, k, stride), and one of their elements is an entry. Only an element's size matters here.
+//
+// runtime/lanes.py defines the terms lane and tile.
 #include "grid.cuh"
 
 struct Scatter {
@@ -17,12 +19,12 @@ struct Entry {
   }
 };
 
-// How many entries a thread has in flight.
+// A thread has this many entries in flight.
 enum { BATCH = 4 };
 
-// Sets `fault` to 1 more than the number of an entry whose index is out of range or repeated. With
-// few to a lane, each is compared with those before it. With many, `seen` is a cleared bit for each
-// element of x_grad.
+// Sets `fault` to 1 more than the number of an entry whose index is out of range or repeated. If a
+// lane has few entries, each is compared with those before it. If it has many, `seen` is a cleared
+// bitmap with a bit for each element of x_grad.
 template <class Index>
 __global__ void check_indices(const Index* __restrict__ indices, Scatter scatter, unsigned* seen,
                               int64* fault) {
@@ -54,7 +56,8 @@ __global__ void check_indices(const Index* __restrict__ indices, Scatter scatter
   if (bad) *fault = 1 + min(first + good * blockDim.x, scatter.entries - 1);
 }
 
-// Shared out among `threads` threads, which must be as many as a vector has elements, twice over.
+// Zeroes `count` elements, using `threads` threads. There must be at least twice as many threads as
+// a vector has elements.
 template <class T> __device__ void clear(T* start, int count, int thread, int threads) {
   const int head = min(count, (VECTOR<T> - misalignment(start)) % VECTOR<T>);
   const int tail = count - (count - head) % VECTOR<T>;
@@ -65,14 +68,14 @@ template <class T> __device__ void clear(T* start, int count, int thread, int th
   if (edge < count) start[edge] = {};
 }
 
-// A tile of x_grad: whole slabs, or some rows and columns of one. It is small enough for an int,
-// and its numbers for a 32-bit reciprocal: see small_divide.
+// A tile of x_grad is several full slabs, or some rows and columns of one slab. It is small enough
+// to index with an int, and to divide its indices with a 32-bit reciprocal: see small_divide.
 struct Tiles {
   int64 slabs, rows, columns, per_column, per_k;
   Divisor across, down;
 };
 
-// Exact while number * divisor < 2^31. `reciprocal` is 2^31 / divisor, rounded up.
+// Divides, exactly while number * divisor < 2^31. `reciprocal` is 2^31 / divisor, rounded up.
 __device__ inline int small_divide(int number, int64 reciprocal) {
   return __umulhi(2 * number, unsigned(reciprocal));
 }
@@ -93,7 +96,7 @@ __global__ __launch_bounds__(256) void clear_and_scatter(
   T* corner = x_grad + (first_slab * scatter.length + first_row) * stride + first_column;
 
   for (int first = threadIdx.x; first - int(threadIdx.x) < entries; first += BATCH * blockDim.x) {
-    // Unsigned, so that one comparison keeps every bad index from writing.
+    // These are unsigned, so that one comparison keeps every bad index from writing.
     unsigned long long targets[BATCH];
     T values[BATCH];
 #pragma unroll
@@ -106,7 +109,7 @@ __global__ __launch_bounds__(256) void clear_and_scatter(
         values[i] = out_grad[first_entry + row * stride + column];
       }
     }
-    // While the first entries are on their way.
+    // The tile is cleared while the loads of the first entries are in flight.
     if (first == threadIdx.x) {
       if (columns == stride) {
         clear(corner, slabs * rows * columns, threadIdx.x, blockDim.x);
@@ -127,7 +130,8 @@ __global__ __launch_bounds__(256) void clear_and_scatter(
   }
 }
 
-// For a few huge lanes with many entries, which every tile would have to search.
+// Scatters into an x_grad that is already cleared. This serves a few huge lanes with many entries,
+// where every tile of clear_and_scatter would have to search them all.
 template <class T, class Index>
 __global__ void scatter_only(const Index* __restrict__ indices, const T* __restrict__ out_grad,
                              T* x_grad, Scatter scatter) {

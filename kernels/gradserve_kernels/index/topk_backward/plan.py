@@ -1,4 +1,7 @@
-"""Chooses the kernels of kernel.cu for a shape, and their launches."""
+"""Chooses the kernels of kernel.cu for a shape, and their launches.
+
+runtime/lanes.py defines the terms lane and tile.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ from gradserve_kernels.runtime.cuda.launch import BITS, Kernel, Launch, int64_st
 from gradserve_kernels.runtime.lanes import Lanes, ceil_div
 
 SOURCE = Path(__file__).with_name("kernel.cu")
-# The tiles that all blocks have in hand must fit the L2 cache together.
+# The tiles of all running blocks must fit the L2 cache together.
 TILE_BYTES = 16 * 1024
 ROW_BYTES = 256
 # These are kernel.cu's BATCH, and the most entries for which its small_divide is exact.
@@ -25,7 +28,7 @@ PAIRWISE_K = 32
 
 
 class Plan(NamedTuple):
-    """Without `tiles`, `write` needs x_grad cleared first."""
+    """A plan checks the indices, then writes. Without `tiles`, x_grad must be cleared first."""
 
     check: Launch
     bitmap_bytes: int
@@ -36,7 +39,7 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def plan(lanes: Lanes, k: int, itemsize: int, index_size: int) -> Plan:
-    """For k of 1 or more."""
+    """Plans the check and the scatter. `k` must be 1 or more."""
     (slabs, length, stride), entries = lanes, lanes.total * k
     check, fused, plain = _kernels(itemsize, index_size)
     threads = (FLAT_THREADS,)
@@ -63,7 +66,7 @@ def plan(lanes: Lanes, k: int, itemsize: int, index_size: int) -> Plan:
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    """Every kernel that `plan` can choose."""
+    """Yields every kernel that `plan` can choose."""
     if dtype.kind != "c":
         yield from (*_kernels(dtype.itemsize, 4), *_kernels(dtype.itemsize, 8))
 

@@ -1,4 +1,4 @@
-"""Products of stacks of matrices, by BLAS. No call can be stopped, so long ones go in blocks."""
+"""Multiplies stacks of matrices by BLAS. No call can be stopped, so long ones go in blocks."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from gradserve_core.primitives.linalg import FUSED_PER_UNIT
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.lanes import ceil_div
 
-# What each matrix of a stack costs, however small it is.
+# Each matrix of a stack costs at least this much work, however small it is.
 WORK_PER_MATRIX = 16
 # CuPy copies a block that is not contiguous, and no such copy is to be larger than this.
 MOST_BLOCK_BYTES = 256 * 2**20
@@ -18,7 +18,7 @@ Index = tuple[slice, slice, slice]
 
 
 class Product(NamedTuple):
-    """(stack, m, k) times (stack, k, n), with k above 0."""
+    """Describes the product of (stack, m, k) and (stack, k, n), where k is above 0."""
 
     stack: int
     m: int
@@ -28,7 +28,7 @@ class Product(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of both factors and the result."""
+        """Returns the bytes of both factors and the result together."""
         stack, m, k, n, dtype = self
         return stack * (m * k + k * n + m * n) * dtype.itemsize
 
@@ -40,7 +40,7 @@ class Product(NamedTuple):
 
     @property
     def scratch(self) -> int:
-        """A block's result is made apart from the output, and its factors may be copied."""
+        """Returns the scratch bytes for a block's result, and for any copies of its factors."""
         stack, m, k, n, dtype = block = self.block(SLICE_WORK)
         return stack * m * n * dtype.itemsize if (k, n) == (self.k, self.n) else block.nbytes
 
@@ -58,7 +58,7 @@ class Product(NamedTuple):
         return block
 
     def blocks(self, most_work: int) -> Iterator[tuple[Index, Index, Index, bool]]:
-        """Where each block lies in x, y and the result, and whether it adds to an earlier one."""
+        """Yields each block's index in x, y and the result, and whether it adds to earlier ones."""
         cuts = (
             [slice(first, first + step) for first in range(0, length, step)]
             for length, step in zip(self[:4], self.block(most_work)[:4], strict=True)

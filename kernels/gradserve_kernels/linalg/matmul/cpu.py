@@ -6,7 +6,8 @@ from gradserve_kernels.linalg.matmul import Product
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.supervision import checkpoint
 
-# Two cores take a few hundredths of a second for this. Smaller blocks would slow many cores down.
+# Two cores do this much work in a few hundredths of a second. Smaller blocks would be slow on many
+# cores.
 BLOCK_WORK = 1 << 27
 
 
@@ -20,5 +21,5 @@ def run(product: Product, x: Array, y: Array, out: Array) -> None:
 
 
 def workspace(product: Product, **tensors: Array) -> int:
-    """The product's scratch already covers a block's result."""
+    """Returns 0, since the product's scratch already covers a block's result."""
     return 0

@@ -1,4 +1,4 @@
-"""The gradients of reductions and norms. Each op is a rule on one engine."""
+"""Defines the ops for the gradients of reductions and norms. Each is a rule on shared kernels."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -35,6 +35,7 @@ def workspace(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = N
 
 
 def _shares(out_grad: Array, length: int) -> Array:
+    """Returns `out_grad / length`, which is each element's gradient in a mean."""
     shares, wide = np.empty_like(out_grad), np.promote_types(out_grad.dtype, "f8")
 
     def divide(box: Index) -> None:

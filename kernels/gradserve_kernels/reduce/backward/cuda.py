@@ -1,4 +1,4 @@
-"""Launches the reductions' kernels."""
+"""Launches the kernels of the reductions' gradients."""
 
 from functools import lru_cache
 from typing import Any

@@ -1,8 +1,11 @@
-// Gradients of reductions: summarise each lane, then turn each element into its gradient.
+// Computes the gradients of reductions: it summarises each lane, then turns each element into its
+// gradient.
+//
+// runtime/lanes.py defines the terms lane, team, run, tile and span.
 #include "../../reduce/backward/rules.cuh"
 #include "scan_tile.cuh"
 
-// Lanes that fit on the chip: each element is read once.
+// Handles whole lanes, which fit one tile, so each element is read once.
 template <class Rule, class Tile, class T = typename Rule::Element>
 __global__ WHOLE_REDUCTION_BOUNDS(T) void whole_lanes(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad,
@@ -27,15 +30,15 @@ __global__ WHOLE_REDUCTION_BOUNDS(T) void whole_lanes(
   tile.store(x_grad, runs);
 }
 
-// The second pass over longer lanes, and the only one for rules that sum nothing. `grid` covers the
-// whole tensor, and its `other` is the lane.
+// This is the second pass over longer lanes, and the only pass for rules that sum nothing. `grid`
+// covers all of the tensor, and its `other` offset is the lane's index.
 template <class Rule, class R, class T = typename Rule::Element>
 __global__ __launch_bounds__(256, 4) void apply_summaries(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad,
     const __grid_constant__ Grid grid, Options options,
     const Summary<Rule>* __restrict__ summaries) {
   const Rule rule(options);
-  // Last block first: what summarise_parts read last is still in the cache.
+  // The last block goes first, since what summarise_parts read last is still in the cache.
   const int64 block = Rule::SUMMED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const Place place = grid.locate(block * blockDim.x + threadIdx.x);
   if (place.count == 0) return;

@@ -1,4 +1,7 @@
-"""Chooses the kernels of kernel.cu for a reduction, and their launches."""
+"""Chooses the kernels of kernel.cu for a reduction, and their launches.
+
+runtime/lanes.py defines the terms lane, run and tile.
+"""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +33,7 @@ SUMMED_RULES["Prod"] = FLOATS + COMPLEX
 
 
 class Plan(NamedTuple):
-    """`launch` writes the gradient, after `cut` if there is one."""
+    """In a plan, `launch` writes the gradient, after `cut` (if any) has summarised the lanes."""
 
     launch: Launch
     geometry: NDArray[Any]
@@ -57,7 +60,7 @@ def plan(name: str, axes: tuple[Axis, ...], dtype: DType, aligned: bool, limits:
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    """Every kernel that `plan` can choose."""
+    """Yields every kernel that `plan` can choose."""
     for name, dtypes in (LOCAL_RULES | SUMMED_RULES).items():
         if dtype not in dtypes:
             continue
@@ -80,7 +83,10 @@ def kernels_for(dtype: DType) -> Iterator[Kernel]:
 def _staged(
     rule: str, layout: Layout, dtype: DType, value_bytes: int, limits: Limits
 ) -> Plan | None:
-    """Along one axis with few lanes side by side, only the scans' tile coalesces well."""
+    """Plans whole lanes in the scans' staged tile, or returns None if that does not apply.
+
+    Along one axis with few lanes side by side, only that tile coalesces memory accesses well.
+    """
     if len(layout.reduced) > 1:
         return None
     length, stride = layout.reduced[0].size, layout.side_by_side

@@ -1,4 +1,4 @@
-"""What all reductions share: the description of one, and the checks of its axes and shapes."""
+"""Describes a reduction whose gradient is wanted, and checks its axes and shapes."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ from gradserve_kernels.runtime.job import Job
 
 
 class Rule(NamedTuple):
-    """`name` is that of a rule in both rules.cuh and rules.py."""
+    """Selects a rule and its options.
+
+    `name` is a rule in both rules.cuh and rules.py, except for those that do not read x: "Total"
+    and "Mean" are only in rules.cuh, and "Zero" is in neither.
+    """
 
     name: str
     order: float = 0

@@ -1,11 +1,13 @@
-// Each op as a rule for reduce.cuh. On top of what that asks for, a rule has:
+// Defines each op as a rule for reduce.cuh. Beside the members that it asks for, a rule has:
 //   prepare(key, sum, out_grad)   what every element of the lane needs
-//   gradient(element, prepared)
+//   gradient(element, prepared)   one element's gradient
+//
+// runtime/lanes.py defines the term lane.
 #pragma once
 #include "product.cuh"
 #include "reduce.cuh"
 
-// The base of rules whose gradient needs nothing from the rest of the lane.
+// This is the base of rules whose gradient needs nothing from the rest of the lane.
 template <class T> struct Local {
   using Element = T;
   using Key = float;
@@ -38,7 +40,7 @@ template <class T> struct Norm1 : Local<T> {
   }
 };
 
-// The base of rules that add up a term for each element, relative to the lane's largest key.
+// This is the base of rules that add up a term per element, relative to the lane's largest key.
 template <class T, class Rule> struct Keyed {
   using Element = T;
   using R = Real<T>;
@@ -55,7 +57,8 @@ template <class T, class Rule> struct Keyed {
   }
 };
 
-// max and min, and of magnitudes, the norms of order ±inf. `order` is ±1 or ±inf to say which.
+// This rule is max or min if `order` is ±1. If `order` is ±inf it is the norm of that order, which
+// is the max or min of the magnitudes.
 template <class T> struct Extreme : Keyed<T, Extreme<T>> {
   using R = Real<T>;
   struct Prepared { R key, hit, miss; };
@@ -98,7 +101,7 @@ template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
   struct Prepared { R top, share; };
   __device__ explicit LogSumExp(Options) {}
 
-  // As a power of two. Infinite entries that equal the top count as finite ones would.
+  // Returns log2(exp(x - top)). Infinite entries that equal the top count as finite ones would.
   __device__ static R below(R x, R top) { return zero_if(x == top, (x - top) * R(LOG2_E)); }
 
   __device__ T padding() const { return from_real<T>(-infinity<R>()); }
@@ -119,8 +122,9 @@ template <class T> struct LogSumExp : Keyed<T, LogSumExp<T>> {
   }
 };
 
-// Any order but 0, 1, 2 and ±inf. Magnitudes are taken relative to the largest, or for a negative
-// order the smallest, and as logarithms, since even that ratio may not fit.
+// This rule is the norm of any order but 0, 1, 2 and ±inf. Magnitudes are taken relative to the
+// largest, or for a negative order the smallest, and as logarithms, since even that ratio may be
+// out of range.
 template <class T> struct Norm : Keyed<T, Norm<T>> {
   using R = Real<T>;
   struct Prepared { Logarithm<R> unit; R offset, out_grad; };
@@ -164,7 +168,7 @@ template <class T> struct Norm : Keyed<T, Norm<T>> {
   }
 };
 
-// The square of a float32 or less always fits a double, so these need no key.
+// The square of a float32 or less always fits a double, so the 2-norm of those needs no key.
 template <class T> struct Norm2 {
   using Element = T;
   using Key = float;
@@ -190,7 +194,7 @@ template <class T> struct Norm2 {
   }
 };
 
-// A float64's may not, so it is scaled by a power of two, which loses nothing.
+// The square of a float64 may not fit, so it is scaled by a power of two, which loses nothing.
 template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
   struct Prepared { double unit, reciprocal, last; };
   double epsilon;
@@ -209,7 +213,8 @@ template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
     if (top == 0) return {};
     const double unit = two_to(-exponent_of(top));
     const double reciprocal = 1 / (sqrt(sum.value) + epsilon * unit);
-    // One factor where it fits: a tiny x times the unit could underflow though the result does not.
+    // Use one combined factor if it is in range, since a tiny x times the unit could underflow
+    // though the result does not.
     const double all = out_grad * reciprocal * unit;
     const bool fits = fmin(fabs(all), fabs(out_grad)) > 0x1p-960 && fabs(all) < infinity<double>();
     return fits ? Prepared{1, 1, all} : Prepared{unit, reciprocal, out_grad};
@@ -221,8 +226,9 @@ template <> struct Norm2<float64> : Keyed<float64, Norm2<float64>> {
 
 __device__ inline int exponent_of(complex128 a) { return max(exponent_of(a.re), exponent_of(a.im)); }
 
-// A product that keeps its exponent apart, so that it cannot overflow in any order. Zero is taken
-// as 2^ZERO: dividing it out again gives the product of the others, unless there is a second.
+// This product keeps its exponent apart, so that it cannot overflow in any order. A zero factor is
+// taken as 2^ZERO: dividing it out again gives the product of the others, unless there is a second
+// zero.
 template <class W> struct Floating {
   static constexpr int64 ZERO = -(1ll << 50);
   Product<W> mantissa;
@@ -262,7 +268,7 @@ template <class T> struct WideProd {
   struct Prepared { W mantissa; int exponent; bool has_zero; };
   __device__ explicit WideProd(Options) {}
 
-  // With 1 in place of 0.
+  // Returns x as a wide, conjugated factor, with 1 in place of 0. `zero` says whether x was 0.
   __device__ static W factor_of(T x, bool& zero) {
     const W factor = conjugate(widen(x));
     zero = equals_zero(plain(factor));
@@ -277,7 +283,7 @@ template <class T> struct WideProd {
     return shift;
   }
 
-  // In two steps, to reach from the least double to the greatest.
+  // Returns value * 2^exponent. It takes two steps, to reach from the least double to the greatest.
   __device__ static W shifted(W value, int exponent) {
     exponent = max(-2044, min(2044, exponent));
     return scale(scale(value, two_to(exponent >> 1)), two_to(exponent - (exponent >> 1)));
@@ -322,7 +328,8 @@ template <class T, bool HALF = sizeof(T) == 2> struct Prod : WideProd<T> {
   using WideProd<T>::WideProd;
 };
 
-// 16-bit elements come too fast to divide in double. Two floats have the range that is needed.
+// 16-bit elements load faster than a double can be divided. A product of two floats has the range
+// that is needed.
 template <class T> struct Prod<T, true> : WideProd<T> {
   using WideProd<T>::WideProd;
   struct Prepared { float first, second, at_zero; bool has_zero; };
@@ -336,7 +343,7 @@ template <class T> struct Prod<T, true> : WideProd<T> {
   }
   __device__ T gradient(T element, Prepared lane) const {
     const float others = fast_divide(lane.first, to_real(element)) * lane.second;
-    // By its bits: a comparison would flush a subnormal, which the product did not.
+    // Zero is tested by the bits, since a comparison would flush a subnormal that the product kept.
     const bool zero = (element.bits & 0x7fff) == 0;
     return from_real<T>(zero ? lane.at_zero : zero_if(lane.has_zero, others));
   }

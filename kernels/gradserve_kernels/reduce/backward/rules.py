@@ -1,7 +1,8 @@
-"""Each reduction's gradient in NumPy. rules.cuh has the same rules for the GPU.
+"""Defines each reduction's gradient in NumPy. rules.cuh has the same rules for the GPU.
 
-`x` is a matrix with a lane, or a part of one, to a row; a rule may overwrite it. What belongs to a
-whole lane is a column. A rule first finds each lane's `key`, then a `total` relative to that.
+Each row of the matrix `x` is a lane or a part of one, and a rule may overwrite `x`. Values with one
+entry per lane are columns. A rule first finds each lane's `key`, then a `total` relative to that.
+runtime/lanes.py defines the term lane.
 """
 
 import math
@@ -18,7 +19,7 @@ from gradserve_kernels.runtime.job import Array
 
 class Base:
     keyed = summed = True
-    # The most matrices and columns that the rule holds at once. Its memory is claimed from these.
+    # A rule holds at most this many matrices and columns at once, which sets its memory claim.
     matrices, columns = 7, 8
 
     def __init__(self, rule: Rule, dtype: DType) -> None:
@@ -40,7 +41,7 @@ class Base:
 
 
 class Exact(Base):
-    """For rules that only compare and copy, which float32 does without loss."""
+    """This is the base of rules that only compare and copy, so they need not widen to float64."""
 
     def __init__(self, rule: Rule, dtype: DType) -> None:
         super().__init__(rule, dtype)
@@ -87,7 +88,8 @@ class LogSumExp(Base):
         return np.exp(self._below(x, key)).sum(1, keepdims=True)
 
     def gradient(self, x: Array, key: Array, total: Array, out_grad: Array) -> Array:
-        # In halves: the exponential alone may underflow where the result does not.
+        # The exponential is applied in halves, since alone it may underflow when the result does
+        # not.
         half = np.exp(0.5 * self._below(x, key))
         return _times(half, np.where(key == -np.inf, 0, out_grad / total)) * half
 
@@ -111,7 +113,7 @@ class Norm2(Base):
         unit = self._unit(key)
         norm = np.sqrt(total) + self.epsilon * unit
         reciprocal = np.where(norm == 0, 0, 1 / norm)
-        # One factor where it fits: a tiny x times the unit could underflow needlessly.
+        # Use one combined factor if it is in range, since a tiny x times the unit could underflow.
         factor = out_grad * reciprocal * unit
         fits = np.isfinite(factor) & (np.minimum(abs(factor), abs(out_grad)) > 2.0**-960)
         if fits.all():
@@ -124,7 +126,7 @@ class Norm(Base):
         return np.copysign(x, self.order).max(1, keepdims=True)
 
     def _log_ratio(self, x: Array, key: Array) -> Array:
-        """log2 |x / key|, where that ratio may not fit a double."""
+        """Returns log2 |x / key|, even where that ratio does not fit a double."""
         if not (self.is_double or self.epsilon):
             return np.log2(abs(x / key))
         (mantissa, exponent), (key_mantissa, key_exponent) = np.frexp(x), np.frexp(key)
@@ -149,7 +151,7 @@ class Prod(Base):
     """A total is the non-zero factors' product, as mantissa and exponent, and a count of zeros."""
 
     keyed = False
-    # So many mantissas multiply without leaving a double's range.
+    # This many mantissas can be multiplied without leaving a double's range.
     BLOCK = 512
 
     def total(self, x: Array, key: None) -> tuple[Array, Array, Array]:
@@ -189,7 +191,7 @@ class Prod(Base):
 
 
 def _times(weight: Array, out_grad: Array) -> Array:
-    """A weight of 0 gives 0, whatever out_grad is."""
+    """Multiplies, but a weight of 0 gives 0 even where out_grad is infinite or NaN."""
     product = weight * out_grad
     return product if np.isfinite(out_grad).all() else np.where(weight == 0, 0, product)
 

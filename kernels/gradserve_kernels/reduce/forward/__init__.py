@@ -1,4 +1,7 @@
-"""The sum, product or maximum of each lane. Sums and products are formed in float64."""
+"""Computes a fold: the sum, product or maximum of each lane.
+
+Sums and products of floats are formed in float64. runtime/lanes.py defines the term lane.
+"""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -9,7 +12,7 @@ from gradserve_core.dtypes import COMPLEX, DTYPES, DType, Shape
 Rule: TypeAlias = Literal["SumFold", "ProdFold", "MaxFold"]
 
 _WIDE_REALS = (np.dtype("f4"), np.dtype("f8"), np.dtype("i8"))
-# By their names in kernel.cu. Callers widen the other dtypes, which keeps the kernels few.
+# The keys are names in kernel.cu. Callers widen the other dtypes, which keeps the kernels few.
 RULES: dict[Rule, tuple[DType, ...]] = {
     "SumFold": DTYPES,
     "ProdFold": _WIDE_REALS + COMPLEX,
@@ -18,7 +21,10 @@ RULES: dict[Rule, tuple[DType, ...]] = {
 
 
 class Fold(NamedTuple):
-    """No lane is empty. A sum of floats is multiplied by `scale` before it is rounded."""
+    """Describes a reduction of `shape` over `axes`, in which no lane is empty.
+
+    A sum of floats is multiplied by `scale` before it is rounded.
+    """
 
     rule: Rule
     shape: Shape

@@ -1,4 +1,4 @@
-"""Folds on the CPU."""
+"""Computes sums, products and maxima on the CPU."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from gradserve_kernels.runtime.job import Array
 
 
 def run(fold: Fold, x: Array, out: Array) -> None:
-    """`x` may be strided."""
+    """Reduces `x` into `out`. Unlike most kernels' inputs, `x` may be strided."""
     x, chunks = x.reshape(fold.shape), Chunks(fold.shape, fold.axes)
     out = out.reshape([1 if axis in fold.axes else size for axis, size in enumerate(fold.shape)])
     is_exact = x.dtype.kind == "i" or fold.rule == "MaxFold"
@@ -34,7 +34,7 @@ def workspace(fold: Fold, x: Array, out: Array) -> int:
 
 
 def _product(rows: Array) -> Array:
-    """A zero wins over a product that has overflowed."""
+    """Multiplies along each row. A row with a zero gives zero, even if the rest overflows."""
     return np.where(rows.all(1, keepdims=True), rows.prod(1, keepdims=True), 0)
 
 

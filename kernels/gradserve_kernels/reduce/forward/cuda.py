@@ -1,4 +1,4 @@
-"""Launches the folds' kernels."""
+"""Launches the kernels for sums, products and maxima."""
 
 from gradserve_kernels.reduce.forward import Fold
 from gradserve_kernels.reduce.forward.plan import Plan, plan

@@ -1,8 +1,11 @@
 // Reduces each lane to one element, by a monoid that commutes.
+//
+// runtime/lanes.py defines the terms lane, team, run, tile and span.
 #include "product.cuh"
 #include "reduce.cuh"
 
-// The rule for reduce.cuh. Op gives the Monoid, its `padding`, and the ways into it and out of it.
+// This is the rule for reduce.cuh. Op gives the Monoid, the `padding` element, and the conversions
+// to the Monoid (`of`) and from it (`finish`).
 template <class T, class Op> struct Folding : Op {
   using Element = T;
   using Key = float;

@@ -1,4 +1,7 @@
-"""Chooses the kernels of kernel.cu for a fold, and their launches."""
+"""Chooses the kernels of kernel.cu for a sum, product or maximum, and their launches.
+
+runtime/lanes.py defines the terms lane, run and tile.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -26,7 +29,7 @@ SOURCE = Path(__file__).with_name("kernel.cu")
 
 
 class Plan(NamedTuple):
-    """`launch` writes the result: from the tensor, or else from `cut`'s summaries."""
+    """In a plan, `launch` writes the result, from `cut`'s summaries (if any) or from the tensor."""
 
     launch: Launch
     geometry: NDArray[Any] | int
@@ -35,7 +38,7 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def plan(fold: Fold, dtype: DType, limits: Limits) -> Plan:
-    """For a buffer that starts on a vector boundary."""
+    """Plans a fold whose input starts on a vector boundary."""
     axes = reducing(fold.shape, strides_of(fold.shape), fold.axes)
     return plan_strided(fold.rule, axes, dtype, _has_vectors(fold.rule, dtype), limits)
 
@@ -55,7 +58,7 @@ def plan_strided(
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    """Every kernel that `plan` can choose."""
+    """Yields every kernel that `plan` can choose."""
     for name in (name for name, dtypes in RULES.items() if dtype in dtypes):
         yield from kernels_of(name, dtype, {False, _has_vectors(name, dtype)})
 

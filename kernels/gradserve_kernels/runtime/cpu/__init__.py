@@ -1,4 +1,4 @@
-"""What CPU kernels share: number formats and threads."""
+"""The CPU kernels share these modules for number formats, chunks and threads."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""Numba's cache of compiled kernels on disk, made safe to damage or to lose."""
+"""Makes Numba's disk cache of compiled kernels safe to damage or to lose."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,7 +7,7 @@ from numba.core.caching import FunctionCache
 
 
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
-    """Numba's own raises if a file is cut short or cannot be written. This one compiles anew."""
+    """This cache compiles anew where Numba's raises: on a truncated or unwritable file."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

@@ -1,4 +1,7 @@
-"""Cuts a reduction into chunks that stay in the cache, each a matrix with a lane to a row."""
+"""Cuts a reduction into chunks that fit the CPU's cache, each a matrix with a lane per row.
+
+runtime/lanes.py defines the term lane.
+"""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -17,19 +20,22 @@ Index = tuple[slice, ...]
 Mapper = Callable[[Callable[[Index], Any], Sequence[Index]], list[Any]]
 
 CHUNK_ELEMENTS = 1 << 17
-# NumPy is fast along rows this long. Across rows it adds in sequence, so no more than this many.
+# NumPy is fast along rows of this length. Across rows it adds in sequence, not pairwise, so a chunk
+# also has at most this many rows to add up.
 ROW = 256
 SHORT_LANE = 32
 
 
 class Boxes(Sequence[Index]):
-    """Cuts a shape into boxes of at most `room` elements, in C order. `size` is that of one.
+    """Cuts a shape into boxes of at most `room` elements, in C order.
+
+    `size` is the number of elements in a full box.
 
     A box is worked out when it is asked for, since a broadcast tensor can have millions.
     """
 
     def __init__(self, shape: Sequence[int], room: int) -> None:
-        # For each axis, innermost first: a box's length, and how many boxes lie along it.
+        # Each axis, innermost first, has a box's length and the number of boxes along it.
         self._cuts: list[tuple[int, int]] = []
         self.size = self._count = 1
         for length in reversed(shape):
@@ -52,7 +58,10 @@ class Boxes(Sequence[Index]):
 
 
 class Chunks:
-    """A group is a box of lanes, and its parts are boxes of positions in those lanes."""
+    """Cuts a tensor into chunks, each of which is one part of one group.
+
+    A group is a box of lanes, and a part is a box of positions within those lanes.
+    """
 
     def __init__(self, shape: Shape, reduced: Container[int]) -> None:
         self._reduced = [axis for axis in range(len(shape)) if axis in reduced]
@@ -65,7 +74,10 @@ class Chunks:
         self._lanes_innermost = wide or self.parts.size <= SHORT_LANE
 
     def each_group(self, work: Callable[[Index, Mapper], None]) -> None:
-        """Calls `work(group, map)`. Threads share out the groups, or else each `map`."""
+        """Calls `work(group, map)` for each group, where `map` applies a function to its parts.
+
+        The threads divide up the groups or, if there are more parts than groups, the parts.
+        """
         if len(self.groups) >= len(self.parts):
             parallel_map(lambda group: work(group, _serial_map), self.groups, self._size)
             return
@@ -74,7 +86,7 @@ class Chunks:
             work(group, lambda function, parts: parallel_map(function, parts, each))
 
     def read(self, array: Array, group: Index, part: Index | None, dtype: DType) -> Array:
-        """A new matrix. With no part, `array` has one element for each lane."""
+        """Copies a chunk to a new matrix. If `part` is None, `array` has one element per lane."""
         view = self._view(array, group, part)
         if self._lanes_innermost:
             lanes = math.prod(view.shape[len(self._reduced) :])
@@ -101,14 +113,14 @@ def _serial_map(function: Callable[[Index], Result], parts: Sequence[Index]) -> 
 
 
 def add_columns(columns: Sequence[Array]) -> Array:
-    """Pairwise, which NumPy does only along rows."""
+    """Adds the columns by pairwise summation, which NumPy uses only along contiguous rows."""
     if len(columns) == 1:
         return columns[0]
     return np.hstack(columns).copy(order="C").sum(1, columns[0].dtype, keepdims=True)
 
 
 def fill(target: Array, source: Array) -> None:
-    """`target[...] = source`, on several threads."""
+    """Does `target[...] = source` on several threads."""
     if target.size == 0:
         return
     source = np.broadcast_to(source, target.shape)

@@ -1,4 +1,4 @@
-"""Element types in Numba kernels, and the wider types that they compute in.
+"""Converts elements in Numba kernels to and from the wider types that they compute in.
 
 Numba has no 16-bit floats, so those pass as their bits: float16 as int16, bfloat16 as uint16.
 """
@@ -17,35 +17,35 @@ _BITS = {np.dtype("f2"): np.dtype("i2"), BFLOAT16: np.dtype("u2")}
 
 
 def flat(array: Array) -> Array:
-    """A C-ordered array as a kernel takes it."""
+    """Returns a C-ordered array as a kernel takes it: flat, with 16-bit floats as their bits."""
     return array.reshape(-1).view(_BITS.get(array.dtype, array.dtype))
 
 
 def flat_input(array: Array) -> Array:
-    """Read-only whatever the caller's array is, or Numba would compile for each mix."""
+    """Returns a flat, read-only view, since Numba compiles anew for each mix of writable inputs."""
     view = flat(array)
     view.flags.writeable = False
     return view
 
 
 def wide_dtype(dtype: DType) -> DType:
-    # Integers are unsigned there, because signed overflow is undefined and they must wrap.
+    # Integers widen to unsigned, because they must wrap and signed overflow is undefined.
     return np.dtype({"i": "u8", "c": "c16"}.get(dtype.kind, "f8"))
 
 
 def widen(value: Any) -> Any:
-    """In a kernel: an element in its wide dtype."""
+    """Converts an element to its wide dtype. It can be called only inside a kernel."""
     raise NotImplementedError
 
 
 def narrow(value: Any, array: Array) -> Any:
-    """In a kernel: a wide value, ready to be stored in `array`."""
+    """Converts a wide value for storing in `array`. It can be called only inside a kernel."""
     raise NotImplementedError
 
 
 @kernel
 def times(a: Any, b: Any) -> Any:
-    """A product in which zero wins over a factor that has overflowed."""
+    """Multiplies, but gives zero if either factor is zero, even if the other has overflowed."""
     product = a * b
     if product != product and (a == 0 or b == 0):
         return a if a == 0 else b
@@ -89,7 +89,7 @@ def _to_half_bits(value: Any) -> Any:
     word = np.float64(value).view(np.int64)
     size, magnitude = abs(value), word & 0x7FFFFFFFFFFFFFFF
     if size < 2.0**-14:
-        # The sum's last place is a subnormal half's, so the addition does the rounding.
+        # The sum's last bit is worth the least subnormal float16, so adding does the rounding.
         bits = np.float64(size + 2.0**28).view(np.int64) & 0x7FF
     elif size < 65520:
         bits = (magnitude + (1 << 41) - 1 + (magnitude >> 42 & 1) >> 42) - (1023 - 15 << 10)

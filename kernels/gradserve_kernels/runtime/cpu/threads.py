@@ -23,10 +23,10 @@ from gradserve_kernels.runtime.supervision import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba's own default knows nothing of CPU quotas.
+# Numba's default thread count ignores CPU quotas, so its count is used only if the user set it.
 _IS_SET = "NUMBA_NUM_THREADS" in os.environ
 THREADS: int = numba.config.NUMBA_NUM_THREADS if _IS_SET else usable_cores()
-# Waking a thread costs about as much as this many elements.
+# Waking a thread takes about as long as processing this many elements.
 ELEMENTS_PER_THREAD = 1 << 16
 # A thread reaches a checkpoint after this many elements, which take a few milliseconds.
 SLICE_ELEMENTS = 1 << 20
@@ -36,8 +36,9 @@ _SHARED_SOURCE = sha256(Path(__file__).with_name("numeric.py").read_bytes()).hex
 
 
 def kernel(function: Function) -> Function:
-    """Compiles on first use, and keeps the result on disk."""
-    # Numba notices a change only in a kernel's own file. The name is part of its cache key.
+    """Makes `function` a Numba kernel, which is compiled on first use and cached on disk."""
+    # Numba's cache notices a change only in a kernel's own file. The name is part of the cache key,
+    # so a hash of numeric.py goes into the name.
     function.__qualname__ += f"_{_SHARED_SOURCE}"
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
     keep_on_disk(dispatcher)
@@ -45,8 +46,8 @@ def kernel(function: Function) -> Function:
 
 
 def implements(function: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Marks a chooser that, given argument types, returns what `function` is inside a kernel."""
-    # Not strict, or Numba objects that what is returned lacks the chooser's annotations.
+    """Registers a Numba overload, which maps argument types to the kernel code for `function`."""
+    # In strict mode, Numba objects that the returned code lacks the overload's annotations.
     return cast(Callable[[Function], Function], overload(function, strict=False))
 
 
@@ -72,7 +73,7 @@ def in_parallel(work: Callable[..., None], items: int, elements: int, *arguments
 
 
 def parallel_map(function: Callable[[Any], Any], items: Sequence[Any], elements: int) -> list[Any]:
-    """For NumPy work, in which overflow and NaN are results, not warnings."""
+    """Maps a NumPy function over `items` on several threads, with no overflow or NaN warnings."""
     results: list[Any] = [None] * len(items)
 
     def work(first: int, last: int) -> None:
@@ -86,11 +87,11 @@ def parallel_map(function: Callable[[Any], Any], items: Sequence[Any], elements:
 
 
 def elements_in_hand(elements: int, chunk: int) -> int:
-    """The most elements that all threads hold at once, if each holds one chunk at a time."""
+    """Returns the most elements that the threads hold at once, if each holds one chunk."""
     return min(elements, THREADS * chunk)
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process: a forked child has none of its parent's threads."""
+    """Returns a pool for each process, since a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(MOST_JOBS * THREADS, f"gradserve-cpu-{process}")

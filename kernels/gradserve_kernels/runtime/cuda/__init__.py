@@ -1,1 +1,4 @@
-"""What CUDA kernels share. `gpu`, `runtime` and `reduce` need a GPU; the planning does not."""
+"""The CUDA kernels share these modules.
+
+`gpu`, `runtime`, `reduce` and `staging` need a GPU; the modules that plan launches do not.
+"""

@@ -1,4 +1,4 @@
-"""One GPU as a device: opening it, moving tensors to and from it, its memory and its faults."""
+"""Implements `Device` for one GPU: opening it, copying tensors, and its memory and faults."""
 
 import math
 import threading
@@ -24,17 +24,17 @@ from gradserve_kernels.runtime.machine import usable_cores
 from gradserve_kernels.runtime.supervision import checkpoint, supervisor
 
 OLDEST_ARCHITECTURE = 75
-# The runtime's and the driver's code alike.
+# CUDA's runtime and driver APIs both use this error code.
 OUT_OF_MEMORY = 2
 # cuBLAS says NOT_INITIALIZED when it has no memory for a handle, and else ALLOC_FAILED.
 CUBLAS_OUT_OF_MEMORY = (1, 3)
-# For the gaps between the blocks that the pool has split.
+# The pool may exceed its limit by this much, to allow for gaps in the blocks that it has split.
 POOL_SLACK = 32 * 2**20
 # A small job's scratch can be more than an eighth of its tensors, but not by more than this.
 LEAST_SCRATCH = 8192
-# The GPU starts the blocks of such a stream ahead of those that other streams have waiting.
+# The GPU starts the blocks of a stream with this priority ahead of other streams' waiting blocks.
 HIGH_PRIORITY = -1
-# In the units of `Job.work`. The quickest program reaches about half of it on an H100.
+# This is in the units of `Job.work`. The fastest program reaches about half of it on an H100.
 WORK_PER_MULTIPROCESSOR_SECOND = 1e11
 BUS_BYTES_PER_SECOND = 64e9
 PHASES = ("upload", "compute", "download")
@@ -43,7 +43,7 @@ _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverE
 
 class Gpu:
     backend = "cuda"
-    # One each to upload, compute and download, and one to prepare meanwhile.
+    # Three jobs can upload, compute and download at once, while a fourth is being prepared.
     workers = 4
 
     def __init__(self, index: int) -> None:
@@ -55,7 +55,7 @@ class Gpu:
         self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * multiprocessors
         self._idle_streams: dict[int, list[tuple[Any, Staging]]] = {0: [], HIGH_PRIORITY: []}
         self._pool, self._room = cupy.get_default_memory_pool(), 0
-        # A finalizer takes it too, and may run on a thread that has it.
+        # The lock is reentrant because a finalizer takes it, and may run on a thread that holds it.
         self._counting = threading.RLock()
 
     def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
@@ -70,7 +70,8 @@ class Gpu:
                 return staging.run(job, outputs)
             with suppress(cupy.cuda.memory.OutOfMemoryError):
                 return _round_trip(job, outputs)
-            # The job's first tensors may have split cached blocks, which then cannot be given up.
+            # The first try may have split cached blocks, which cannot be freed while in use. Its
+            # tensors are gone now, so free the cache and try again.
             self._pool.free_all_blocks()
             return _round_trip(job, outputs)
 
@@ -82,7 +83,7 @@ class Gpu:
         return work / self._work_per_second + transferred / BUS_BYTES_PER_SECOND
 
     def resident(self, shape: Shape, dtype: DType) -> Array:
-        """Not from the pool, where it could pin down a far larger block that it was split from."""
+        """Allocates outside the pool, where a lasting array could tie up a far larger block."""
         size = math.prod(shape) * dtype.itemsize
         self._count_resident(size)
         try:
@@ -110,7 +111,7 @@ class Gpu:
     def _own_stream(self) -> Iterator[Staging]:
         """Makes a stream current that no other job is using, so that copies and kernels overlap.
 
-        The stream that was used last is taken first, since the pool caches memory for each.
+        The most recently used stream is taken first, since the pool caches memory per stream.
         """
         current = supervisor.get()
         priority = HIGH_PRIORITY if current and current.is_small else 0
@@ -135,7 +136,10 @@ class Gpu:
             list(threads.map(compile_one, kernels))
 
     def host_memory(self, size: int) -> Array:
-        """Pinned, and not from CuPy's pool, which rounds up to a power of two and has no bound."""
+        """Allocates pinned host memory.
+
+        It avoids CuPy's pinned pool, which rounds sizes up to a power of two and has no limit.
+        """
         with self._selected():
             memory = cupy.cuda.PinnedMemory(size)
         return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
@@ -149,7 +153,7 @@ class Gpu:
         self._count_resident(0)
 
     def _count_resident(self, size: int) -> None:
-        """The pool may have what the residents leave of the limit."""
+        """Counts `size` more resident bytes, and limits the pool to the memory that is left."""
         with self._counting, cupy.cuda.Device(self.index):
             self._room -= size
             self._pool.set_limit(max(0, self._room) + POOL_SLACK)
@@ -163,7 +167,7 @@ class Gpu:
             self._pool.free_all_blocks()
 
     def check(self) -> None:
-        # A fault that spoils the context is the answer to every later call; any other is told once.
+        # A fault that corrupts the context fails every later call; others are reported only once.
         try:
             with cupy.cuda.Device(self.index):
                 cupy.cuda.Stream.null.synchronize()
@@ -181,7 +185,7 @@ class Gpu:
             self.check()
             raise
         except RuntimeError as error:
-            # cuBLAS and Thrust have errors of their own for the same two causes.
+            # cuBLAS and Thrust report a failed GPU or a lack of memory with their own errors.
             self.check()
             if is_out_of_memory(error):
                 raise MemoryError(str(error)) from error
@@ -189,13 +193,14 @@ class Gpu:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    # By name, since naming the class would load cuBLAS, which only matmul needs.
+    # The class is matched by name, since importing it would load cuBLAS, which only matmul needs.
     if type(error).__name__ == "CUBLASError":
         return getattr(error, "status", None) in CUBLAS_OUT_OF_MEMORY
     return "bad_alloc" in str(error) or "cudaErrorMemoryAllocation" in str(error)
 
 
 def _round_trip(job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+    """Uploads the inputs, runs the job and downloads the outputs. Returns seconds by phase."""
     try:
         marks = [_event()]
         inputs = {name: _place(array) for name, array in job.inputs.items()}
@@ -209,10 +214,10 @@ def _round_trip(job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
                 transfer(_address(outputs[name]), _address(result), result.nbytes)
         marks.append(_event())
     finally:
-        # After an error too: the caller will reuse memory that a copy may be reading.
+        # Wait even after an error, since the caller will reuse memory that a copy may be reading.
         synchronize()
-    spans = zip(PHASES, pairwise(marks), strict=True)
-    return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in spans}
+    intervals = zip(PHASES, pairwise(marks), strict=True)
+    return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in intervals}
 
 
 def _address(array: Array) -> Any:
@@ -226,7 +231,7 @@ def _event() -> Any:
 
 
 def open_gpu(index: int) -> Gpu:
-    """A GPU that has been seen to compile and load a kernel."""
+    """Opens a GPU, after checking that it can compile and load a kernel."""
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
@@ -245,6 +250,7 @@ def open_gpu(index: int) -> Gpu:
 
 
 def _place(array: Array) -> Array:
+    """Returns `array` as a C-ordered array on the GPU, copying it only if it must."""
     if isinstance(array, np.ndarray):
         placed = cupy.empty(array.shape, array.dtype)
         # Pageable memory is staged before this returns; pinned memory must outlive the copy.
@@ -253,6 +259,6 @@ def _place(array: Array) -> Array:
         return placed
     if array.flags.c_contiguous:
         return array
-    # As integers, a copy needs neither the half-precision headers nor their compile time.
+    # 16-bit floats are copied as integers, which avoids compiling the half-precision headers.
     bits = array.view(np.uint16) if array.itemsize == 2 else array
     return cupy.ascontiguousarray(bits).view(array.dtype)

@@ -1,8 +1,10 @@
-// Addresses in a strided tensor of any rank, with no division instruction. grid.py fills these in.
+// Computes addresses in a strided tensor of any rank, with no division instruction. grid.py fills
+// in these structs, and runtime/lanes.py defines the term run.
 //
-// One axis is shared out in runs: a thread takes up to a fixed number of its elements, evenly
-// spaced. So it works out one address, then only adds a step, and its neighbours' addresses are
-// neighbours too. A slot is a thread's index: a position in the tensor with that axis shortened.
+// One axis is divided into runs: a thread takes up to a fixed number of its elements, evenly
+// spaced. So a thread works out one address and then only adds a step, and neighbouring threads
+// have neighbouring addresses. A slot is a thread's index: a position in the tensor with that axis
+// shortened.
 #pragma once
 #include "numeric.cuh"
 #include "vectors.cuh"
@@ -20,6 +22,7 @@ struct Axis {
   int64 stride, other;
 };
 
+// A place is where a run starts in each of the two tensors, and how many packets it has.
 struct Place {
   int64 offset, other;
   int count;
@@ -31,7 +34,7 @@ struct Grid {
   int64 full, remainder, step, other_step;
   Axis axes[MAX_AXES];  // Innermost first.
 
-  // Also calls visit(axis, coordinate) for each axis.
+  // Finds the run of `slot`, and calls visit(axis, coordinate) for each axis on the way.
   template <class Visit> __device__ Place locate(int64 slot, Visit visit) const {
     const bool exists = slot < slots;
     Place place{};
@@ -53,7 +56,7 @@ struct Grid {
   __device__ Place locate(int64 slot) const { return locate(slot, [](int, int64) {}); }
 };
 
-// A thread's elements: up to PACKETS packets, `step` apart.
+// A run is one thread's elements: up to PACKETS packets of WIDTH elements, `step` apart.
 template <int WIDTH, int PACKETS> struct Run {
   static constexpr int width = WIDTH, packets = PACKETS, size = WIDTH * PACKETS;
 

@@ -1,4 +1,7 @@
-"""Describes strided tensors to grid.cuh."""
+"""Describes strided tensors to grid.cuh.
+
+runtime/lanes.py defines the terms lane and run. grid.cuh explains slots.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ CACHE_LINE = 128
 
 
 class Run(NamedTuple):
-    """A thread's share: `packets` accesses of `width` elements each."""
+    """A thread's run is `packets` memory accesses of `width` elements each."""
 
     width: int
     packets: int
@@ -23,12 +26,12 @@ class Run(NamedTuple):
 
 
 def streaming_run(itemsize: int, vectors: bool) -> Run:
-    """For kernels that keep nothing: 64 bytes a thread, in at most 16 accesses."""
+    """Returns the run for kernels that only stream data: up to 64 bytes in at most 16 accesses."""
     return Run(VECTOR_BYTES // itemsize, 4) if vectors else Run(1, min(16, 64 // itemsize))
 
 
 def in_vectors(axes: Sequence[Axis], width: int, start: int = 0) -> list[Axis] | None:
-    """The axes with the innermost counted in vectors, if every vector is whole and aligned."""
+    """Returns the axes with the innermost in vectors, or None if any is partial or misaligned."""
     *outer, inner = axes
     if inner.stride != 1 or any(n % width for n in (start, inner.size, *(a.stride for a in outer))):
         return None
@@ -36,14 +39,14 @@ def in_vectors(axes: Sequence[Axis], width: int, start: int = 0) -> list[Axis] |
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of a `Divisor`, which is exact for numbers below 2^63."""
+    """Returns the fields of grid.cuh's `Divisor`, which divides numbers below 2^63 exactly."""
     shift = (value - 1).bit_length()
     magic = (1 << 63 + shift) // value + 1
     return value, magic - (1 << 64), shift
 
 
 class Grid(NamedTuple):
-    """`axes`, outermost first, with the one at `run_axis` shared out in runs of `packets`."""
+    """A grid maps threads to `axes`, outermost first, with runs of `packets` along `run_axis`."""
 
     axes: Sequence[Axis]
     run_axis: int = 0
@@ -52,7 +55,7 @@ class Grid(NamedTuple):
 
     @property
     def spacing(self) -> int:
-        """The distance, along the run's axis, between a thread's packets."""
+        """Returns the distance between a thread's packets, along the run's axis."""
         size = self.axes[self.run_axis].size
         return min(size, round_up(ceil_div(size, self.packets), self.spacing_multiple))
 
@@ -73,7 +76,7 @@ class Grid(NamedTuple):
         return fields + [0] * 5 * (MAX_RANK - rank)
 
     def launch(self, kernel: Kernel) -> Launch:
-        """With a thread for each slot."""
+        """Returns a launch of `kernel` with one thread for each slot."""
         return Launch(kernel, (ceil_div(self.slots, FLAT_THREADS),), (FLAT_THREADS,))
 
 
@@ -84,16 +87,17 @@ def flat_grid(
     across_lanes: float = 1,
     multiples: Sequence[int] = (1,) * MAX_RANK,
 ) -> Grid:
-    """The grid with the fewest idle threads whose warps still touch whole cache lines.
+    """Returns the grid with the fewest idle threads whose warps still touch full cache lines.
 
-    `across_lanes` weighs a run along an axis that has an `other` stride, and `multiples` has each
-    axis's `spacing_multiple`. Of equals, the innermost axis keeps a block's work close together.
+    `across_lanes` multiplies the cost of a run along an axis that has an `other` stride.
+    `multiples` gives each axis's `spacing_multiple`. A tie goes to the innermost axis, which keeps
+    a block's work close together.
     """
 
-    def badness(grid: Grid) -> float:
+    def cost(grid: Grid) -> float:
         together = math.prod(grid.sizes[grid.run_axis :]) * run.width * itemsize
         weight = across_lanes if axes[grid.run_axis].other else 1
         return grid.slots * weight * math.sqrt(max(1, 2 * CACHE_LINE / together))
 
     grids = (Grid(axes, n, run.packets, multiples[n]) for n in reversed(range(len(axes))))
-    return min(grids, key=badness)
+    return min(grids, key=cost)

@@ -1,4 +1,7 @@
-"""A kernel launch as plain data, so that it can be planned and tested without a GPU."""
+"""Describes kernel launches as plain data, so that they can be planned and tested without a GPU.
+
+runtime/lanes.py defines the terms lane and team.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,17 +17,17 @@ from gradserve_kernels.runtime.lanes import ceil_div
 WARP = 32
 VECTOR_BYTES = 16
 LEVEL_THREADS = 512
-# The most work that a job queues between two checkpoints, in the units of `Job.work`. It takes
-# 0.5 to 3 ms on an H100. A card with 1/100 of its float64 speed still stops within a second.
+# A job queues at most this much work between two checkpoints, in the units of `Job.work`. It takes
+# 0.5 to 3 ms on an H100. A GPU with 1/100 of that float64 speed still stops within a second.
 SLICE_WORK = 1 << 32
-# By size: the element type for kernels that only move bits.
+# Kernels that only move bits use these element types, chosen by size in bytes.
 BITS = {2: "short", 4: "int32", 8: "int64", 16: "complex128"}
 HEADERS = Path(__file__).parent
 OPTIONS = ("-std=c++17", f"-I{HEADERS}")
 
 
 class Limits(NamedTuple):
-    """What planning needs to know of a GPU."""
+    """These are the properties of a GPU that planning depends on."""
 
     multiprocessors: int
     block_threads: int
@@ -33,11 +36,11 @@ class Limits(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One instance of a kernel template. `name` is built from fixed tables, never from input."""
+    """A kernel is one instance of a template. `name` comes from fixed tables, never from input."""
 
     source: Path
     name: str
-    # Generated code that goes in front of the source. It comes from fixed tables too.
+    # This generated code goes in front of the source. It comes from fixed tables too.
     prelude: str = ""
 
 
@@ -56,7 +59,7 @@ def source_text(source: Path, prelude: str = "") -> str:
 
 
 def int64_struct(*fields: int) -> NDArray[Any]:
-    """A kernel argument for a struct made only of int64s."""
+    """Packs a kernel argument for a struct that is made only of int64s."""
     return np.array(fields, np.int64).view(_struct_dtype(len(fields)))
 
 
@@ -70,32 +73,32 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def power_of_two_above(number: int) -> int:
-    """The least power of two that is `number` or more."""
+    """Returns the least power of two that is `number` or more."""
     return 1 << (number - 1).bit_length()
 
 
 def team_size(wanted: int, columns: int) -> int:
-    """The least size from `wanted` up that team.cuh accepts."""
+    """Returns the least team size from `wanted` up that team.cuh accepts."""
     if wanted * columns <= WARP:
         return power_of_two_above(wanted)
     return round_up(wanted, WARP // columns)
 
 
 def largest_team(room: int, columns: int) -> int:
-    """The greatest size up to `room` that team.cuh accepts."""
+    """Returns the greatest team size up to `room` that team.cuh accepts."""
     if room * columns < WARP:
         return 1 << room.bit_length() - 1
     return room - room % (WARP // columns)
 
 
 def team_shared_bytes(block: tuple[int, int, int], value_bytes: int) -> int:
-    """The shared memory that team.cuh needs to exchange values of that size."""
+    """Returns the bytes of shared memory that team.cuh needs to exchange values of that size."""
     columns, team, groups = block
     return 0 if columns * team <= WARP else columns * team * groups // WARP * columns * value_bytes
 
 
 class Level(NamedTuple):
-    """One level of levels.cuh: `rows` partial results for each lane."""
+    """A level is one launch of levels.cuh, which takes `rows` partial results for each lane."""
 
     rows: int
     grid: tuple[int]
@@ -107,7 +110,7 @@ class Level(NamedTuple):
 
 
 def levels(rows: int, lanes: int, value_bytes: int) -> Iterator[Level]:
-    """The levels that join `rows` values of each lane down to one."""
+    """Yields the levels that join the `rows` values of each lane down to one."""
     while rows > 1:
         columns = min(8, power_of_two_above(lanes))
         team = min(LEVEL_THREADS // columns, power_of_two_above(rows))

@@ -1,9 +1,11 @@
 // Partial results of a lane's parts are joined in levels, each a launch. launch.py plans them.
+//
+// runtime/lanes.py defines the terms lane and team.
 #pragma once
 #include "numeric.cuh"
 
-// A thread's place in an array of (rows, lanes), in which a team takes a group of consecutive rows,
-// and its team's place in the next level's array of (groups, lanes).
+// A team joins a group of consecutive rows of an array of (rows, lanes). `own` is a thread's index
+// in that array, and `group` is its team's index in the next level's array of (groups, lanes).
 struct LevelSlot {
   int64 own, group;
   bool exists;

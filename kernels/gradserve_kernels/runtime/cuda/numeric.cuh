@@ -1,4 +1,4 @@
-// The eight element types, under NumPy's names, and the wider types that products are formed in.
+// Defines the eight element types, under NumPy's names, and the wider types that they compute in.
 //
 // In every wide type a zero factor gives zero, even when the other factor has overflowed.
 #pragma once
@@ -14,8 +14,8 @@ using int64 = long long;
 using complex64 = Complex<float>;
 using complex128 = Complex<double>;
 
-// A double that rounds toward zero, so that it stops at the largest finite value and never meets
-// 0 * inf. That costs no instruction, and the bias is far below a float32's last place.
+// This double rounds toward zero, so that it stops at the largest finite value and never meets 0 *
+// inf. That costs no instruction, and the bias is far below a float32's last place.
 struct Saturating { double value; };
 __device__ inline Saturating operator+(Saturating a, Saturating b) {
   return {__dadd_rz(a.value, b.value)};
@@ -28,7 +28,7 @@ __device__ inline Saturating multiply_add(Saturating a, Saturating b, Saturating
   return {__fma_rz(a.value, b.value, c.value)};
 }
 
-// For float64 results that bias would show, so this one rounds to nearest and tests for zero.
+// That bias would show in float64 results, so this double rounds to nearest and tests for zero.
 struct Guarded { double value; };
 __device__ inline Guarded operator+(Guarded a, Guarded b) { return {a.value + b.value}; }
 __device__ inline Guarded operator*(Guarded a, Guarded b) {
@@ -45,7 +45,7 @@ template <class Real> __device__ Complex<Real> operator*(Complex<Real> a, Comple
   return {multiply_add(a.re, b.re, -(a.im * b.im)), multiply_add(a.re, b.im, a.im * b.re)};
 }
 
-// A wide float as an ordinary double, or a pair of them.
+// Converts a wide float to an ordinary double, or to a pair of them if it is complex.
 __device__ inline double plain(Saturating a) { return a.value; }
 __device__ inline double plain(Guarded a) { return a.value; }
 template <class Real> __device__ complex128 plain(Complex<Real> a) {
@@ -71,7 +71,7 @@ __device__ inline Saturating widen(float32 a) { return {float_to_double(a)}; }
 __device__ inline Saturating widen(float16 a) { return widen(half_bits_to_float(a.bits)); }
 __device__ inline Saturating widen(bfloat16 a) { return widen(__uint_as_float(a.bits << 16)); }
 __device__ inline Guarded widen(float64 a) { return {a}; }
-// Unsigned, because signed overflow is undefined and these must wrap.
+// Integers widen to unsigned, because they must wrap and signed overflow is undefined.
 __device__ inline unsigned widen(int32 a) { return a; }
 __device__ inline unsigned long long widen(int64 a) { return a; }
 template <class Real> __device__ auto widen(Complex<Real> a) {
@@ -100,7 +100,7 @@ __device__ inline float16 one_like(float16) { return {0x3c00}; }
 __device__ inline bfloat16 one_like(bfloat16) { return {0x3f80}; }
 template <class Real> __device__ Complex<Real> one_like(Complex<Real>) { return {Real{1}, Real{0}}; }
 
-// Of an element type or a wide one. Zero is T{}.
+// Returns the 1 of an element type or a wide type. The 0 of either is T{}.
 template <class T> __device__ T one() { return one_like(T{}); }
 
 template <class Real> __device__ Real infinity() { return __uint_as_float(0x7f800000); }
@@ -112,7 +112,7 @@ template <class Real> __device__ Complex<Real> scale(Complex<Real> a, double by)
   return {scale(a.re, by), scale(a.im, by)};
 }
 
-// The larger of two values, or NaN if either is.
+// Returns the larger of two values, or NaN if either is NaN.
 __device__ inline double larger(double a, double b) { return a > b || a != a ? a : b; }
 __device__ inline float larger(float a, float b) { return larger_float(a, b); }
 

@@ -1,4 +1,4 @@
-// Products as a monoid for team.cuh.
+// Defines products as monoids for team.cuh.
 //
 // A tree of multiplications over equal factors makes the same rounding error in every leaf, so the
 // errors add up instead of cancelling. For float64 results that would show, so those products
@@ -16,7 +16,7 @@ template <class W> struct PlainProduct {
   __device__ W rounded() const { return value; }
 };
 
-// a * b, and in `lost` what rounding took from it.
+// Returns a * b, and puts its rounding error in `lost`.
 __device__ inline Guarded exact_product(Guarded a, Guarded b, double& lost) {
   const Guarded product = a * b;
   lost = fma(a.value, b.value, -product.value);
@@ -24,7 +24,7 @@ __device__ inline Guarded exact_product(Guarded a, Guarded b, double& lost) {
 }
 
 __device__ inline double exact_dot(double a, double b, double c, double d, double& lost) {
-  // Intrinsics, so that the compiler fuses none of these into the sum.
+  // These are intrinsics so that the compiler fuses neither product into the sum.
   const double left = __dmul_rn(a, b), right = __dmul_rn(c, d);
   const double sum = left + right, right_part = sum - left;
   lost = fma(a, b, right_part - sum) + fma(c, d, -right_part);

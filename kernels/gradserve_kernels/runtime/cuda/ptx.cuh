@@ -1,10 +1,10 @@
-// The few instructions written as PTX. They stand in for cuda_fp16.h and cuda_pipeline.h, which
-// would take longer to compile than the kernels do.
+// These few instructions are written as PTX. They stand in for cuda_fp16.h and cuda_pipeline.h,
+// which would take longer to compile than the kernels do.
 #pragma once
 
 extern __shared__ __align__(16) char shared_memory[];
 
-// Written out because CuPy compiles with -ftz=true, under which a cast flushes subnormals.
+// These casts are PTX because CuPy compiles with -ftz=true, under which a cast flushes subnormals.
 __device__ inline double float_to_double(float value) {
   double result;
   asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(value));
@@ -56,8 +56,8 @@ __device__ inline void await_copies() {
 #endif
 }
 
-// Hides values' history from the compiler, so that it works out again what it derived from them
-// rather than keep that in registers.
+// Hides where `values` came from, so that the compiler recomputes whatever it derived from them
+// instead of keeping that in registers.
 template <class T> __device__ void forget(T& values) {
   unsigned words[sizeof(values) / 4];
   memcpy(words, &values, sizeof(words));
@@ -66,7 +66,7 @@ template <class T> __device__ void forget(T& values) {
   memcpy(&values, words, sizeof(words));
 }
 
-// Within 2 units in the last place; for log2 of a value near 1, within 2^-22.
+// The next two are accurate to 2 units in the last place (ulps), or to 2^-22 for log2 near 1.
 __device__ inline float fast_exp2(float value) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
@@ -79,7 +79,7 @@ __device__ inline float fast_log2(float value) {
   return result;
 }
 
-// The larger of two values, or NaN if either is.
+// Returns the larger of two values, or NaN if either is NaN.
 __device__ inline float larger_float(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -89,13 +89,15 @@ __device__ inline float larger_float(float a, float b) {
 #endif
 }
 
-// A pointer to global memory, worked out here and now: see forget().
+// Turns an address into a pointer to global memory. Like forget(), it hides where the address came
+// from, so that the compiler computes it at this point.
 template <class T> __device__ T* global_at(unsigned long long& address) {
   asm volatile("" : "+l"(address));
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
-// `value`, or 0. Unlike `?:` it never becomes a branch, which would keep elements from overlapping.
+// Returns 0 if `zero` is set, and else `value`. Unlike `?:` it never becomes a branch, which would
+// keep the work on several elements from overlapping.
 __device__ inline float zero_if(bool zero, float value) {
   asm("{.reg .pred p; setp.ne.s32 p, %1, 0; selp.f32 %0, 0f00000000, %0, p;}"
       : "+f"(value) : "r"(int(zero)));
@@ -108,7 +110,7 @@ __device__ inline double zero_if(bool zero, double value) {
   return value;
 }
 
-// For a normal value, to within an ulp or so, and with none of a division's special cases.
+// Returns 1 / value for a normal value, to about an ulp, with none of a division's special cases.
 __device__ inline double fast_reciprocal(double value) {
   double guess;
   asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(value));
@@ -116,7 +118,7 @@ __device__ inline double fast_reciprocal(double value) {
   return fma(guess, fma(error, error, error), guess);
 }
 
-// Within 2 ulps, for any operands.
+// Divides to within 2 ulps, for any operands.
 __device__ inline float fast_divide(float dividend, float divisor) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
   return dividend;

@@ -1,4 +1,4 @@
-// Arithmetic on the four real floats, in float where that is enough and else in double.
+// Does arithmetic on the four real float types, in float where that is enough and else in double.
 #pragma once
 #include "numeric.cuh"
 
@@ -13,12 +13,12 @@ template <class T> __device__ T from_real(Real<T> a) { return a; }
 template <> __device__ inline float16 from_real(float a) { return {float_to_half_bits(a)}; }
 template <> __device__ inline bfloat16 from_real(float a) { return {float_to_bfloat_bits(a)}; }
 
-// The exponent of `size`, kept to where it and its negative are both normal.
+// Returns the binary exponent e of `size`, clamped so that 2^e and 2^-e are both normal.
 __device__ inline int exponent_of(double size) {
   return max(-1022, min(1022, (__double2hiint(size) >> 20 & 0x7ff) - 1023));
 }
 
-// For -1023 this gives 0, and for 1024 inf.
+// Returns 2^exponent, except that -1023 gives 0 and 1024 gives inf.
 __device__ inline double two_to(int exponent) { return __hiloint2double(exponent + 1023 << 20, 0); }
 
 constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
@@ -44,13 +44,14 @@ __device__ inline double power_of_two(double a) {
 __device__ inline float binary_log(float a) { return fast_log2(a); }
 __device__ inline double binary_log(double a) { return log2(a); }
 
-// factor * 2^exponent, in halves: the power alone may not fit where the result does.
+// Returns factor * 2^exponent. It applies the power in two halves, since the power alone may be out
+// of range when the result is not.
 template <class R> __device__ R times_power_of_two(R factor, R exponent) {
   const R half = power_of_two(exponent * R(0.5));
   return factor * half * half;
 }
 
-// log2|a| as a whole part and the rest, so that a difference of two loses nothing.
+// Holds log2|a| as an integer part and the rest, so that a difference of two loses nothing.
 template <class R> struct Logarithm {
   R whole, rest;
   __device__ R minus(Logarithm other) const { return (rest - other.rest) + (whole - other.whole); }
@@ -59,14 +60,14 @@ template <class R> struct Logarithm {
 __device__ inline Logarithm<float> logarithm(float a) {
   const unsigned bits = __float_as_uint(a);
   const float mantissa = __uint_as_float(bits & 0x7fffff | 0x3f800000);
-  // The low bits of 2^23 count in ones, which spares a conversion.
+  // The last bit of the float 2^23 is worth 1, so putting the exponent there avoids a conversion.
   return {__uint_as_float(bits >> 23 & 0xff | 0x4b000000) - (0x1p23f + 127), fast_log2(mantissa)};
 }
 
 __device__ inline Logarithm<double> logarithm(double a) {
   const bool subnormal = (__double2hiint(a) & 0x7ff00000) == 0;
   a = fabs(a) * (subnormal ? 0x1p54 : 1);
-  // Leaves a mantissa between the square roots of 1/2 and 2.
+  // This exponent leaves a mantissa between the square roots of 1/2 and 2.
   const int exponent = __double2hiint(a) - 0x3fe6a09e >> 20;
   const double mantissa = __hiloint2double(__double2hiint(a) - exponent * 0x100000, __double2loint(a));
   const double ratio = (mantissa - 1) * fast_reciprocal(mantissa + 1), square = ratio * ratio;
@@ -85,7 +86,7 @@ __device__ inline double with_top_word(double a, unsigned word) {
   return __hiloint2double(word, __double2loint(a));
 }
 
-// `value`, negated where `sign` is negative and `mask` is SIGN_BIT.
+// Returns `value`, negated if `sign` is negative and `mask` is SIGN_BIT.
 template <class R> __device__ R times_sign(R value, R sign, unsigned mask = SIGN_BIT) {
   return with_top_word(value, top_word(value) ^ top_word(sign) & mask);
 }

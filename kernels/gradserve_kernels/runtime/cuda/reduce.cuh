@@ -1,14 +1,16 @@
-// The reduction engine: any axes of a strided tensor, with no copy. reduce_tiling.py plans it.
+// Reduces any axes of a strided tensor, with no copy. reduce_tiling.py plans the launches.
 //
-// What is reduced is up to a Rule, built from the launch's Options:
+// A Rule, built from the launch's Options, says what is reduced. It has these members:
 //   Element, Sum         Sum is a monoid that commutes
 //   padding()            an element that changes no key or sum
 //   sum(values, padded, key)
-//                        of a thread's elements, `padded` of which are padding
+//                        the Sum of a thread's elements, `padded` of which are padding
 // A rule with KEYED set finds the lane's largest key first, and its sums are relative to that:
-//   key(element)
+//   key(element)         the element's key
 //   rebase(sum, from, to)
 //                        the same sum, relative to a larger key
+//
+// runtime/lanes.py defines the terms lane, team, run, tile and span.
 #pragma once
 #include "grid.cuh"
 #include "levels.cuh"
@@ -34,7 +36,7 @@ template <class R> struct Largest {
   __device__ Largest then(Largest next) const { return {larger(value, next.value)}; }
 };
 
-// What is known of a part of a lane.
+// A summary is the sum of a part of a lane, and that part's largest key.
 template <class Rule> struct Summary {
   using Key = Largest<typename Rule::Key>;
   using Sum = typename Rule::Sum;
@@ -52,7 +54,7 @@ template <class Rule> struct Summary {
     return key;
   }
 
-  // Of a whole lane that the team holds.
+  // Summarises a whole lane, of which each thread of the team holds a run in `x`.
   template <class T, int SIZE>
   __device__ static Summary of_team(const Rule& rule, T (&x)[SIZE], int padded) {
     Key key = key_of(rule, x);
@@ -82,12 +84,12 @@ template <class Rule> struct Summary {
   }
 };
 
-// Where the lanes start, and where a lane's runs lie from there.
+// `lanes` locates the start of each lane, and `runs` locates a lane's runs from that start.
 struct LaneGrids {
   Grid lanes, runs;
 };
 
-// One block's share when a team holds a lane whole: a run a thread, of ROUNDS lanes.
+// This is one block's tile when lanes are whole. Each thread holds one run of each of ROUNDS lanes.
 template <class T, class R, int ROUNDS> class GridTile {
  public:
   using Element = T;
@@ -132,14 +134,14 @@ template <class T, class R, int ROUNDS> class GridTile {
   __device__ int packets(int round) const { return has_lane[round] ? count : 0; }
 };
 
-// Longer lanes are cut into parts, a team to each. With few lanes side by side, a part's runs
-// interleave with the other parts', so that a warp still reads one stretch of memory.
+// Lanes too long for a tile are cut into parts, with a team for each. With few lanes side by side,
+// a part's runs interleave with the other parts', so that a warp still reads one stretch of memory.
 struct Parts {
   Divisor side_by_side, parts;
   int64 teams, teammate_step, part_step, loop_step, loops;
 };
 
-// Writes an array of (parts, lanes).
+// Writes the summary of each part of each lane, as an array of (parts, lanes).
 template <class Rule, class R, class T = typename Rule::Element>
 __global__ __launch_bounds__(256, 4) void summarise_parts(
     const T* __restrict__ x, const __grid_constant__ LaneGrids grids, Parts cut, Options options,

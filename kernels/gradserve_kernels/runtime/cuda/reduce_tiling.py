@@ -1,4 +1,7 @@
-"""Plans the kernels of reduce.cuh. The tables come from timings on an H100."""
+"""Plans the kernels of reduce.cuh. The tables come from timings on an H100.
+
+runtime/lanes.py defines the terms lane, team, run, tile and group_threads.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,9 +37,10 @@ from gradserve_kernels.runtime.lanes import Axis, ceil_div
 
 SECTOR = 32
 USUAL_THREADS = 256
-# Cut lanes get about this many blocks to a multiprocessor, if they are long enough.
+# Lanes that are cut into parts get about this many blocks per multiprocessor, if long enough.
 PART_BLOCKS = 32
-# By element size: (packets, rounds). A thread holds `packets` accesses of each of `rounds` lanes.
+# These tables list the choices of (packets, rounds) for each element size. A thread holds `packets`
+# accesses of each of `rounds` lanes.
 VECTOR_SHARES = {
     2: [(1, 2), (2, 1), (4, 1)],
     4: [(1, 2), (2, 2), (4, 1), (8, 1)],
@@ -51,6 +55,8 @@ SCALAR_SHARES = {
 
 
 class Share(NamedTuple):
+    """A thread's share of a tile is one `run` from each of `rounds` lanes."""
+
     run: Run
     rounds: int
 
@@ -64,12 +70,15 @@ def shares(itemsize: int, vectors: bool) -> list[Share]:
 
 
 def summary_size(rule: str, dtype: DType) -> int:
-    """At least sizeof(Summary<rule>). A test holds it to that."""
+    """Returns an upper bound on sizeof(Summary<rule>), which a test checks."""
     return 16 * (2 if rule.startswith("Prod") else 1) * (2 if dtype.kind == "c" else 1)
 
 
 class Layout(NamedTuple):
-    """A reduction's axes, sorted into those that pick a lane and those within one."""
+    """A layout splits a reduction's axes into `kept`, which pick a lane, and `reduced`.
+
+    `side_by_side` is the number of lanes that are next to each other in memory.
+    """
 
     kept: Sequence[Axis]
     reduced: Sequence[Axis]
@@ -78,7 +87,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, axes: Sequence[Axis], itemsize: int, may_use_vectors: bool) -> "Layout":
-        """Vectors run along a lane, so they need the innermost axis to be reduced."""
+        """Builds a layout. Vectors lie along a lane, so they need a reduced innermost axis."""
         side_by_side = axes[-1].size if axes[-1].other else 1
         vectors = None
         if may_use_vectors and side_by_side == 1 and itemsize < VECTOR_BYTES:
@@ -92,7 +101,10 @@ class Layout(NamedTuple):
         return math.prod(axis.size for axis in self.kept)
 
     def runs(self, packets: int) -> Grid:
-        """Of equals, the outermost axis takes the runs, so that teammates take the inner ones."""
+        """Returns the grid with the fewest slots that covers one lane in runs of `packets`.
+
+        A tie puts the runs on the outermost axis, so that a team's threads take the inner ones.
+        """
         grids = (Grid(self.reduced, axis, packets) for axis in range(len(self.reduced)))
         return min(grids, key=lambda grid: grid.slots)
 
@@ -101,7 +113,7 @@ class Layout(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """A launch shape in which each team holds its lanes whole."""
+    """This is a launch shape for whole lanes, which are those that fit one tile."""
 
     share: Share
     block: tuple[int, int, int]
@@ -121,7 +133,7 @@ def choose_whole(layout: Layout, dtype: DType, limits: Limits) -> Whole | None:
 
 
 def whole_choices(layout: Layout, dtype: DType, limits: Limits) -> Iterator[Whole]:
-    # These are WHOLE_REDUCTION_BOUNDS.
+    # These thread counts must match WHOLE_REDUCTION_BOUNDS in reduce.cuh.
     most_threads = min(512 if dtype.kind == "c" else 1024, limits.block_threads)
     widest = min(WARP, power_of_two_above(layout.side_by_side))
     # Sectors that a block's columns cover only in part are moved twice.
@@ -131,14 +143,14 @@ def whole_choices(layout: Layout, dtype: DType, limits: Limits) -> Iterator[Whol
         slots = layout.runs(share.run.packets).slots
         for columns in [WARP] if slots == 1 else [widest, *widths]:
             team = team_size(slots, columns)
-            span = columns * team
-            if span <= most_threads:
-                groups = max(1, min(USUAL_THREADS // span, limits.block_depth))
-                yield Whole(share, (columns, team, round_up(groups, ceil_div(WARP, span))))
+            group_threads = columns * team
+            if group_threads <= most_threads:
+                groups = max(1, min(USUAL_THREADS // group_threads, limits.block_depth))
+                yield Whole(share, (columns, team, round_up(groups, ceil_div(WARP, group_threads))))
 
 
 def _cost(whole: Whole, layout: Layout, itemsize: int) -> float:
-    """For one lane, in instructions, roughly."""
+    """Estimates the cost of one lane, in instructions."""
     (columns, team, _), (run, rounds) = whole.block, whole.share
     together = min(columns, layout.side_by_side)
     if layout.side_by_side == 1:
@@ -154,7 +166,10 @@ def _cost(whole: Whole, layout: Layout, itemsize: int) -> float:
 
 
 class Cut(NamedTuple):
-    """The launches that leave one summary for each lane in the last of `scratch`'s buffers."""
+    """These launches summarise lanes that are too long for one tile, by cutting them into parts.
+
+    `scratch` has the sizes of their buffers. The last buffer gets one summary for each lane.
+    """
 
     summarise: Launch
     geometry: NDArray[Any]

@@ -1,4 +1,4 @@
-"""What ops use of CuPy: scratch memory, compiling and launching, all on the current stream."""
+"""Wraps what ops need of CuPy: scratch memory, compiling and launching on the current stream."""
 
 import threading
 from functools import cache
@@ -20,12 +20,12 @@ from gradserve_kernels.runtime.cuda.launch import (
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.supervision import supervisor
 
-# A copy to or from the host goes in slices of this size, so that other jobs' copies get between.
+# Copies to or from the host go in slices of this size, so that other jobs' copies can interleave.
 SLICE_BYTES = 32 * 2**20
 
 
 class _Queued(threading.local):
-    """The work that this thread has queued since it last waited for its stream."""
+    """Counts the work that this thread has queued since it last waited for its stream."""
 
     work = 0
 
@@ -34,7 +34,10 @@ _queued = _Queued()
 
 
 def pace(work: int) -> None:
-    """A checkpoint before `work` is queued. Queued work cannot be stopped, so it is kept short."""
+    """Reaches a checkpoint before `work` is queued.
+
+    Queued work cannot be stopped, so this first waits for the stream if the queue would grow long.
+    """
     if (current := supervisor.get()) is None:
         return
     if _queued.work and _queued.work + work > SLICE_WORK:
@@ -64,7 +67,7 @@ def aligned(*arrays: Array) -> bool:
 
 
 def scratch(size: int) -> Array:
-    """`size` bytes from the pool. The pool reuses them only on this stream, so in launch order."""
+    """Allocates `size` bytes from the pool, which reuses them only in this stream's order."""
     return cupy.empty(size, np.uint8)
 
 
@@ -80,7 +83,10 @@ def copy(target: Array, source: Array) -> None:
 
 
 class Flag:
-    """An int64 in host memory that a kernel can set. Leaving the block waits up to `mark`."""
+    """A flag is an int64 in host memory that a kernel can set.
+
+    Leaving its `with` block waits for the work that was queued before `mark` was called.
+    """
 
     def __init__(self) -> None:
         memory = cupy.cuda.alloc_pinned_memory(8)

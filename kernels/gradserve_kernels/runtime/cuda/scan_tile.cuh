@@ -1,31 +1,33 @@
 // Hands each thread a run of consecutive elements of a lane, in scan order, with coalesced memory
 // traffic whatever the layout. scan_tiling.py chooses the parameters.
+//
+// runtime/lanes.py defines the terms lane, team, run, tile and span.
 #pragma once
 #include "numeric.cuh"
 #include "team.cuh"
 #include "vectors.cuh"
 
 enum Access {
-  VECTORS,  // Contiguous lanes of whole vectors: straight to registers.
-  STRIDED,  // Many lanes side by side: neighbouring threads take neighbouring lanes.
-  STAGED,   // Anything else. The tile is one stretch of memory, copied through shared memory.
+  VECTORS,  // Lanes are contiguous and made of full vectors, which go straight to registers.
+  STRIDED,  // Many lanes lie side by side, so neighbouring threads take neighbouring lanes.
+  STAGED,   // Otherwise the tile is one stretch of memory, and is copied through shared memory.
 };
 
-// A C-ordered tensor seen as (count / stride, length, stride), and how it is cut up.
+// Describes a C-ordered tensor as (count / stride, length, stride), and how it is cut into tiles.
 struct Lanes {
   int64 count, length, stride, reverse;
   int64 per_block, tiles;
   int64 stage_start, stage_bytes;
 };
 
-// Launch bounds, as many blocks as leave each thread the registers that it needs. scan_tiling.py
-// keeps to these thread counts.
+// These launch bounds ask for as many blocks as leave each thread the registers that it needs.
+// scan_tiling.py keeps to these thread counts.
 #define WHOLE_LANE_BOUNDS(T) __launch_bounds__(sizeof(Wide<T>) > 8 ? 384 : 512, 2)
 #define WALK_BOUNDS(T) __launch_bounds__(256, sizeof(Wide<T>) > 8 ? 2 : 3)
 #define SPREAD_BOUNDS(T) \
   __launch_bounds__(sizeof(T) == 2 ? 512 : 256, sizeof(T) == 2 || sizeof(Wide<T>) > 8 ? 2 : 3)
 
-// One block's share: a stretch of RUN elements a thread, of ROUNDS lanes a team.
+// This is one block's tile. Each thread holds RUN consecutive elements of each of ROUNDS lanes.
 template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
  public:
   using Element = T;
@@ -33,17 +35,18 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
   using Runs = T[ROUNDS][RUN];
   static constexpr int run = RUN, rounds = ROUNDS;
 
-  // A place for this tile of this thread's lane in an array of (tiles, lanes).
+  // This is the index of this tile and this thread's lane in an array of (tiles, lanes).
   int64 slot[ROUNDS];
   bool has_lane[ROUNDS];
 
-  // Tile `index` of the block's own lanes.
+  // Returns tile number `index` of the block's own lanes.
   __device__ static ScanTile own(const Lanes& lanes, int64 index) {
     return {lanes, blockIdx.x * lanes.per_block, index};
   }
 
-  // For a grid that shares out all tiles of all lanes. Strided tiles need not be of one index,
-  // so a block has no idle columns however few the lanes are.
+  // Returns a block's tile in a grid that covers all tiles of all lanes. The columns of a strided
+  // tile may be at different tile indices, so a block has no idle columns however few the lanes
+  // are.
   __device__ static ScanTile spread(const Lanes& lanes, int64 block) {
     const int column = ACCESS == STRIDED ? threadIdx.x : 0;
     const int64 slot = block * lanes.per_block + column, index = slot / lanes.count;
@@ -91,7 +94,7 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
     orient(runs);
   }
 
-  // Two tensors, both in flight at once.
+  // Loads two tensors, with both loads in flight at once.
   __device__ void load(const T* a, T fill_a, Runs& runs_a, const T* b, T fill_b,
                        Runs& runs_b) const {
     const T *source_a = fetch(a, 0), *source_b = fetch(b, 1);
@@ -121,7 +124,7 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
  private:
   template <bool WIDE, class = void> struct OffsetOf { using Type = int; };
   template <class Unused> struct OffsetOf<true, Unused> { using Type = int64; };
-  // From `origin`. Only strided tiles can span more than an int.
+  // An offset counts from `origin`. Only a strided tile's can be too large for an int.
   using Offset = typename OffsetOf<ACCESS == STRIDED>::Type;
 
   const Lanes& lanes;
@@ -129,7 +132,8 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
   int extent, count[ROUNDS];
   Offset step, start[ROUNDS];
 
-  // Placed as far off a vector boundary as `global` is, so that vectors line up on both sides.
+  // Returns a buffer in shared memory that is as far off a vector boundary as `global` is, so that
+  // vectors line up on both sides of a copy.
   __device__ T* stage(const T* global, int buffer) const {
     char* base = shared_memory + int(lanes.stage_start) + buffer * int(lanes.stage_bytes);
     return reinterpret_cast<T*>(base) + misalignment(global);
@@ -190,7 +194,8 @@ template <class T, Access ACCESS, int RUN, int ROUNDS> class ScanTile {
     if constexpr (ACCESS == STRIDED) {
       for_each_step<RUN>(base + start[round], step, count[round], visit);
     } else {
-      // Or every place's offset is kept from the load to the store, and they spill.
+      // Without forget(), the compiler keeps every element's offset in a register from the load to
+      // the store, and the registers spill.
       int fresh_step = step, fresh_count = count[round];
       forget(fresh_step);
       forget(fresh_count);

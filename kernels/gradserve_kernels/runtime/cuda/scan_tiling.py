@@ -1,4 +1,7 @@
-"""Cuts lanes into the tiles of scan_tile.cuh. The tables come from timings on an H100."""
+"""Cuts lanes into the tiles of scan_tile.cuh. The tables come from timings on an H100.
+
+runtime/lanes.py defines the terms lane, team, run, tile and group_threads.
+"""
 
 import math
 from collections import Counter
@@ -20,14 +23,15 @@ from gradserve_kernels.runtime.lanes import Lanes, ceil_div
 Access = Literal["VECTORS", "STRIDED", "STAGED"]
 
 USUAL_THREADS = 256
-# By element size. A run of several vectors writes half sectors, so staging wins on longer lanes,
-# unless elements are so small that its instructions are the limit.
+# This is the longest lane that uses VECTORS, by element size. A run of several vectors writes half
+# sectors, so STAGED is faster on longer lanes, unless the elements are so small that its extra
+# instructions are the bottleneck.
 LONGEST_IN_VECTORS = {2: math.inf, 4: 128}
-# By element size: how many neighbouring lanes a warp takes.
+# A warp takes this many neighbouring lanes, by element size.
 COLUMNS = {2: 32, 4: 32, 8: 16, 16: 8}
-# By access and element size: (run, rounds). A thread holds `run` consecutive elements of each of
-# `rounds` lanes. The last pair is the one for lanes longer than a tile. Staged runs are odd so that
-# a warp's threads fall on different banks of shared memory.
+# This table lists the choices of (run, rounds) by access and element size. A thread holds `run`
+# consecutive elements of each of `rounds` lanes. Lanes longer than a tile use the last pair. Staged
+# runs are odd so that a warp's threads fall on different banks of shared memory.
 SHARES: dict[Access, dict[int, list[tuple[int, int]]]] = {
     "VECTORS": {2: [(8, 2), (16, 1)], 4: [(4, 2), (8, 1)]},
     "STRIDED": {
@@ -60,11 +64,11 @@ class Tiling(NamedTuple):
         return self.stage_start + 2 * self.stage_bytes
 
     def spread_blocks(self, lanes: Lanes) -> int:
-        """The size of a grid for `ScanTile::spread`."""
+        """Returns the number of blocks to launch for `ScanTile::spread`."""
         return ceil_div(self.tiles * lanes.total, self.lanes_per_block)
 
     def fields(self, lanes: Lanes, reverse: bool) -> tuple[int, ...]:
-        """The values of scan_tile.cuh's `Lanes`."""
+        """Returns the fields of scan_tile.cuh's `Lanes`."""
         cut = (self.lanes_per_block, self.tiles, self.stage_start, self.stage_bytes)
         return (lanes.total, lanes.length, lanes.stride, reverse, *cut)
 
@@ -75,7 +79,7 @@ def tile_type(element: str, access: Access, share: tuple[int, int]) -> str:
 
 @dataclass(frozen=True)
 class Tiler:
-    """`value_bytes` is the size of what a team scans."""
+    """Chooses a tiling for `lanes`. `value_bytes` is the size of the values that a team scans."""
 
     lanes: Lanes
     dtype: DType
@@ -83,17 +87,17 @@ class Tiler:
     limits: Limits
 
     def choose(self, aligned: bool, spread: bool = False) -> Tiling:
-        """The cheapest tiling that holds lanes whole, or else one that cuts them.
+        """Returns the cheapest tiling that holds lanes whole, or else one that cuts them.
 
-        `aligned` says that all tensors start on a vector boundary; `spread`, that a lane's tiles
-        get a block each.
+        `aligned` says that all tensors start on a vector boundary. `spread` says that each tile of
+        a lane gets its own block.
         """
         size, (_, length, stride) = self.dtype.itemsize, self.lanes
-        whole_vectors = aligned and length * size % VECTOR_BYTES == 0
+        fills_vectors = aligned and length * size % VECTOR_BYTES == 0
         access: Access
         if stride >= (16 if size == 2 else COLUMNS[size]):
             access, widths = "STRIDED", [COLUMNS[size], COLUMNS[size] // 2]
-        elif stride == 1 and length <= LONGEST_IN_VECTORS.get(size, 0) and whole_vectors:
+        elif stride == 1 and length <= LONGEST_IN_VECTORS.get(size, 0) and fills_vectors:
             access, widths = "VECTORS", [1]
         else:
             access, widths = "STAGED", [stride & -stride]
@@ -128,10 +132,10 @@ class Tiler:
         if team == 1:
             columns = WARP
 
-        span, groups = columns * team, ceil_div(together, columns)
+        group_threads, groups = columns * team, ceil_div(together, columns)
         if not cut:
-            groups *= max(1, min(USUAL_THREADS // span, self.limits.block_depth) // groups)
-        groups = round_up(groups, ceil_div(WARP, span))
+            groups *= max(1, min(USUAL_THREADS // group_threads, self.limits.block_depth) // groups)
+        groups = round_up(groups, ceil_div(WARP, group_threads))
         capacity = columns * groups * rounds
         per_block = together if cut and access != "STRIDED" else capacity - capacity % together
 
@@ -149,7 +153,7 @@ class Tiler:
         )
 
     def _cost_per_lane(self, tiling: Tiling) -> float:
-        """In instructions, roughly."""
+        """Estimates the cost of one lane, in instructions."""
         (columns, team, groups), (run, rounds) = tiling.block, tiling.share
         per_element = 16
         if tiling.access == "STAGED":
@@ -161,7 +165,7 @@ class Tiler:
         return per_thread * columns * team * groups / tiling.lanes_per_block
 
     def _bank_conflicts(self, tiling: Tiling) -> int:
-        """The most words that the first warp asks of one bank at once."""
+        """Returns the most words that the first warp asks of one shared-memory bank at once."""
         (columns, team, _), (_, length, stride) = tiling.block, self.lanes
         words = set()
         for thread in range(WARP):

@@ -1,4 +1,4 @@
-"""Runs tiny jobs in pinned host memory, since asking for a copy takes longer than they do."""
+"""Runs tiny jobs in pinned host memory, since queuing a copy takes longer than such a job."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -15,7 +15,10 @@ SLOTS, SLOT_BYTES = 4, 4096
 
 
 class Staging:
-    """For one stream. A tensor has a slot, which both the host and the GPU can address."""
+    """Holds one stream's pinned memory, in slots that both the host and the GPU can address.
+
+    Each tensor of a job takes one slot.
+    """
 
     def __init__(self, index: int) -> None:
         pinned = cupy.cuda.PinnedMemory(SLOTS * SLOT_BYTES)

@@ -1,11 +1,11 @@
-// Scans and reductions across the threads that share a lane: its team.
+// Scans and reduces across the threads of a team. runtime/lanes.py defines the terms lane and team.
 //
 // A block has the shape (columns, team, groups), and threadIdx.y is a thread's place in its team.
-// columns is a power of two up to 32, and columns * team is that too, or a multiple of 32.
-// Every thread of the block must make the call.
+// `columns` is a power of two up to 32. columns * team, which the code here calls `span`, is also
+// such a power of two, or else a multiple of 32. Every thread of the block must make each call.
 //
 // The values form a monoid M: `M::identity()`, and `a.then(b)`, which need not commute. They are
-// joined in an order that the block's shape alone fixes, so the bits repeat.
+// joined in an order that the block's shape alone fixes, so results are bitwise reproducible.
 #pragma once
 #include "ptx.cuh"
 
@@ -24,8 +24,8 @@ template <class M> __device__ M shuffle_xor(M value, int mask) {
   return value;
 }
 
-// The totals of a team's warps, exchanged through the start of shared memory. That takes one M
-// for each column of each warp.
+// Exchanges the totals of a team's warps through the start of shared memory. That takes one M for
+// each column of each warp.
 template <class M> struct WarpTotals {
   M* totals;
   int count, mine;
@@ -52,7 +52,7 @@ template <class M> struct WarpTotals {
 
 template <class M> struct Scanned { M before, after; };
 
-// What the teammates before this thread hold, joined, and what those after it hold.
+// Returns the join of the values before this thread in its team, and the join of those after it.
 template <class M> __device__ Scanned<M> team_scan(M total) {
   M before = M::identity(), after = M::identity();
   const int span = blockDim.x * blockDim.y, thread = thread_in_block();
@@ -80,15 +80,15 @@ template <class M> __device__ M warp_reduce(M total, int span) {
   return total;
 }
 
-// What the whole team holds, joined. Only the team's first thread is sure to get it in order; the
-// others get the same if M commutes.
+// Returns the join of all the team's values. Only the team's first thread is sure to get them
+// joined in order; the others get the same result if M commutes.
 template <class M> __device__ M team_reduce(M total) {
   const int span = blockDim.x * blockDim.y;
   total = warp_reduce(total, min(span, WARP));
   if (span <= WARP) return total;
   const WarpTotals<M> warps(total);
   if (warps.count * sizeof(M) <= 64) return warps.join(0, warps.count);
-  // That is too much work for every warp to repeat, so the first does it.
+  // Joining this many totals is too much work for every warp to repeat, so the first warp does it.
   if (warps.mine == 0) {
     const int each = (warps.count * blockDim.x + WARP - 1) / WARP, first = threadIdx.y * each;
     total = warp_reduce(warps.join(first, min(first + each, warps.count)), WARP);

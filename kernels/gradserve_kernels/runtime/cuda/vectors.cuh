@@ -17,7 +17,7 @@ template <class T> __device__ void store_vector(T* memory, const T* registers) {
   __stwb(reinterpret_cast<uint4*>(memory), vector);
 }
 
-// How many elements past a vector boundary `memory` lies.
+// Returns how many elements past a vector boundary `memory` lies.
 template <class T> __device__ int misalignment(const T* memory) {
   return reinterpret_cast<unsigned long long>(memory) % VECTOR_BYTES / sizeof(T);
 }
@@ -36,7 +36,8 @@ template <int WIDTH, class T> __device__ void store_packet(T* memory, const T* r
 // Calls visit(i, memory + i * step) for each i below `count`, which is at most MOST.
 template <int MOST, class T, class Visit>
 __device__ void for_each_step(T* memory, long long step, int count, Visit visit) {
-  // Left to itself, the compiler derives each address anew, and keeps them from load to store.
+  // Without forget() and global_at(), the compiler derives each address separately, and keeps them
+  // all in registers from the load to the store.
   auto address = reinterpret_cast<unsigned long long>(memory);
   step *= sizeof(T);
   forget(step);

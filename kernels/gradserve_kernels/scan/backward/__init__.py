@@ -1,4 +1,4 @@
-"""The gradient of a cumulative product."""
+"""Defines the op for the gradient of a cumulative product."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ from gradserve_kernels.runtime.job import Job, Op
 from gradserve_kernels.runtime.lanes import Lanes
 
 
-class Scan(NamedTuple):
+class CumprodGrad(NamedTuple):
+    """Describes the cumulative product whose gradient a job computes."""
+
     lanes: Lanes
     exclusive: bool
     reverse: bool
@@ -31,7 +33,7 @@ def cumprod(
     check_result_shape("out_grad", out_grad, x.shape)
     check_result_shape("out", out, x.shape)
     lanes = Lanes.along(x.shape, one_axis(axis, dim, len(x.shape)))
-    scan = Scan(lanes, check_flag("exclusive", exclusive), check_flag("reverse", reverse))
+    scan = CumprodGrad(lanes, check_flag("exclusive", exclusive), check_flag("reverse", reverse))
     return Job(
         __name__, scan, {"x": x, "out_grad": out_grad}, {"x_grad": TensorType(x.shape, dtype)}
     )

@@ -1,7 +1,9 @@
-"""cumprod's gradient on the CPU. kernel.cu explains the recurrences.
+"""Computes cumprod's gradient on the CPU. kernel.cu explains `before`, `own` and `after`.
 
 Lanes are cut into tiles that stay in the cache. If a lane has several, a first pass finds what each
 tile does to `before` and `after`, so that all tiles can then be finished independently.
+
+runtime/lanes.py defines the terms lane, tile and span.
 """
 
 from typing import Any
@@ -13,7 +15,7 @@ from gradserve_kernels.runtime.cpu.numeric import flat, flat_input, narrow, time
 from gradserve_kernels.runtime.cpu.threads import elements_in_hand, in_parallel, kernel
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.lanes import ceil_div
-from gradserve_kernels.scan.backward import Scan
+from gradserve_kernels.scan.backward import CumprodGrad
 
 TILE_ELEMENTS = 1 << 16
 TILE_COLUMNS = 256
@@ -21,7 +23,7 @@ TILE_COLUMNS = 256
 FEWEST_COLUMNS = 8
 
 
-def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
+def run(scan: CumprodGrad, x: Array, out_grad: Array, x_grad: Array) -> None:
     slabs, length, stride = scan.lanes
     strips = ceil_div(stride, TILE_COLUMNS)
     width = ceil_div(stride, strips)
@@ -30,7 +32,7 @@ def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
     cut = (length, stride, rows, width, tiles, strips)
     items = slabs * tiles * strips
 
-    # Each tile's product and sum, which become its `before` and `after`.
+    # This holds each tile's span, a product and a sum, which later become its `before` and `after`.
     spans = np.empty((2, slabs if tiles > 1 else 0, tiles, stride), wide_dtype(x.dtype))
     arguments = (flat_input(x), flat_input(out_grad), flat(x_grad), spans, cut, *scan[1:])
     work = _side_by_side if width >= FEWEST_COLUMNS else _one_by_one
@@ -43,8 +45,8 @@ def run(scan: Scan, x: Array, out_grad: Array, x_grad: Array) -> None:
     in_parallel(work, items, x.size, *arguments, True)
 
 
-def workspace(scan: Scan, x: Array, **others: Array) -> int:
-    """Each thread keeps one tile, in the wide dtype."""
+def workspace(scan: CumprodGrad, x: Array, **others: Array) -> int:
+    """Returns the bytes for each thread to keep one tile in the wide dtype."""
     return elements_in_hand(x.size, TILE_ELEMENTS) * wide_dtype(x.dtype).itemsize
 
 
@@ -70,7 +72,7 @@ def _spans_to_carries(spans: Array) -> None:
 
 @kernel
 def _locate(item: int, cut: Any, reverse: bool) -> Any:
-    """A tile's slab, place in its lanes, first column, size, first offset and step."""
+    """Returns a tile's slab, index along its lanes, first column, size, first offset and step."""
     length, stride, rows, width, tiles, strips = cut
     slab, tile, strip = item, 0, 0
     if tiles * strips > 1:
@@ -84,7 +86,7 @@ def _locate(item: int, cut: Any, reverse: bool) -> Any:
 
 @kernel
 def _step_back(factor: Any, grad: Any, after: Any, exclusive: bool) -> Any:
-    """An element's `own`, and the `after` that it hands on."""
+    """Returns an element's `own`, and the `after` that it passes to the previous element."""
     if exclusive:
         return after, times(factor, after) + grad
     return grad + after, times(factor, grad + after)
@@ -112,7 +114,7 @@ def _one_by_one(
             if finish and spans.shape[1]:
                 before, after = spans[0, slab, tile, column], spans[1, slab, tile, column]
             for row in range(rows - 1, -1, -1):
-                # Unsigned, so that Numba skips its test for a negative index.
+                # The index is unsigned, so that Numba skips its test for a negative one.
                 at = np.uint64(start + column + row * step)
                 factor = widen(x[at]).conjugate()
                 own[np.uint64(row)], after = _step_back(

@@ -1,14 +1,16 @@
-// The gradient of cumprod, without division: x_grad[i] = before[i] * own[i].
+// Computes the gradient of cumprod, without division: x_grad[i] = before[i] * own[i].
 //
-// before[i] is the product of the x ahead of i, and own[i] = out_grad[i] + x[i + 1] * own[i + 1].
-// An exclusive product takes out_grad[i + 1] there instead. What a stretch of a lane adds to the
-// own[] just ahead of it, its `after`, is affine in the next stretch's, and the slope is the
-// stretch's product. So one scan yields both `before` and `after`.
+// before[i] is the product of the x that precede i, and own[i] = out_grad[i] + x[i + 1] * own[i +
+// 1]. An exclusive product takes out_grad[i + 1] there instead. A stretch of a lane adds a term,
+// `after`, to the own[] of the element just before it. That term is affine in the next stretch's,
+// and the slope is the stretch's product. So one scan yields both `before` and `after`.
+//
+// runtime/lanes.py defines the terms lane, team, run, tile and span.
 #include "levels.cuh"
 #include "product.cuh"
 #include "scan_tile.cuh"
 
-// A stretch of a lane: it scales `before` by `product`, and maps `after` to product * after + sum.
+// A span scales `before` by `product`, and maps `after` to product * after + sum.
 template <class W, class P = Product<W>> struct alignas(sizeof(W) < 8 ? 8 : 16) Span {
   P product;
   W sum;
@@ -17,7 +19,7 @@ template <class W, class P = Product<W>> struct alignas(sizeof(W) < 8 ? 8 : 16) 
   __device__ Span then(Span next) const { return {product.then(next.product), pass(next.sum)}; }
 };
 
-// What the rest of a lane contributes to a stretch of it. It takes a Span's place in memory.
+// A carry is what the rest of a lane contributes to a stretch of it. It is stored over a Span.
 template <class W> struct Carry {
   W before, after;
   __device__ static Carry none() { return {one<W>(), W{}}; }
@@ -28,7 +30,7 @@ template <class W> struct Carry {
   }
 };
 
-// A thread's elements of one tile. The gradient takes the place of out_grad.
+// A piece is a thread's elements of one tile. The gradient overwrites out_grad in `grad`.
 //
 // Wide values take twice the registers or more, so only a part of a run is wide at any time.
 template <class Tile, class P = Product<Wide<typename Tile::Element>>> struct Piece {
@@ -43,7 +45,7 @@ template <class Tile, class P = Product<Wide<typename Tile::Element>>> struct Pi
     tile.load(all_x, one<T>(), x, out_grad, T{}, grad);
   }
 
-  // Call it once for a round, before differentiate().
+  // Returns the span of one round's run. Call it once for each round, before differentiate().
   __device__ Span<W, P> summarise(int round, bool exclusive) {
     T(&g)[RUN] = grad[round];
     T shifted_out{};
@@ -95,7 +97,7 @@ template <class Tile, class P = Product<Wide<typename Tile::Element>>> struct Pi
   }
 };
 
-// Lanes that fit one tile: each element is read once.
+// Handles whole lanes, which fit one tile, so each element is read once.
 template <class Tile, class T = typename Tile::Element>
 __global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
@@ -110,8 +112,8 @@ __global__ WHOLE_LANE_BOUNDS(T) void whole_lanes(
   tile.store(x_grad, piece.grad);
 }
 
-// Longer lanes, when there are enough to fill the card. A block walks up its lanes for the
-// products, then back down for the gradient, so only x is read twice.
+// Handles longer lanes, when they are few tiles long or there are enough to fill the GPU. A block
+// walks up its lanes for the products, then back down for the gradient, so only x is read twice.
 template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
 __global__ WALK_BOUNDS(T) void walk_lanes(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
@@ -141,7 +143,7 @@ __global__ WALK_BOUNDS(T) void walk_lanes(
   }
 }
 
-// A few huge lanes are spread over the card, a block to a tile. summarise_tiles writes each tile's
+// A few huge lanes are spread over the GPU, one block per tile. summarise_tiles writes each tile's
 // Span, join_spans and spans_to_carries turn those into Carries, and finish_tiles applies them.
 template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
 __global__ __launch_bounds__(sizeof(T) == 2 ? 512 : 256, sizeof(T) == 2 ? 2 : sizeof(W) > 8 ? 3 : 4)
@@ -157,10 +159,11 @@ template <class Tile, class T = typename Tile::Element, class W = Wide<T>>
 __global__ SPREAD_BOUNDS(T) void finish_tiles(
     const T* __restrict__ x, const T* __restrict__ out_grad, T* __restrict__ x_grad, Lanes lanes,
     int64 exclusive, const Span<W>* __restrict__ carries) {
-  // Last tile first: what summarise_tiles read last is still in the cache.
+  // The last tile goes first, since what summarise_tiles read last is still in the cache.
   const Tile tile = Tile::spread(lanes, gridDim.x - 1 - blockIdx.x);
   const auto carry = tile.has_lane[0] ? Carry<W>::from(carries[tile.slot[0]]) : Carry<W>::none();
-  // One tile's rounding errors are few for so long a lane, and go no further.
+  // A plain product is enough here: one tile's rounding errors are small beside those of so long a
+  // lane, and no other tile inherits them.
   Piece<Tile, PlainProduct<W>> piece(tile, x, out_grad);
   piece.differentiate(0, carry.within(team_scan(piece.summarise(0, exclusive))));
   tile.store(x_grad, piece.grad);
@@ -173,7 +176,8 @@ __global__ void join_spans(const Span<W>* spans, int64 rows, int64 lanes, Span<W
   if (slot.exists && threadIdx.y == 0) groups[slot.group] = total;
 }
 
-// In place. `groups` holds each group's Carry, and is null when there is only one.
+// Turns Spans into Carries in place. `groups` holds each group's Carry, and is null when there is
+// only one group.
 template <class T, class W = Wide<T>>
 __global__ void spans_to_carries(Span<W>* spans, int64 rows, int64 lanes, const Span<W>* groups) {
   const LevelSlot slot(rows, lanes);

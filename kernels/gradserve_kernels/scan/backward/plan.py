@@ -1,4 +1,9 @@
-"""Chooses the kernels of kernel.cu for a shape, and their launches."""
+"""Chooses the kernels of kernel.cu for a shape, and their launches.
+
+There are three regimes. In "whole", a lane fits one tile. In "walk", one block goes through a
+lane's tiles in turn. In "spread", each tile has its own block. runtime/lanes.py defines the terms
+lane, tile and span.
+"""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -20,7 +25,7 @@ from gradserve_kernels.runtime.cuda.scan_tiling import SHARES, Tiler, Tiling, ti
 from gradserve_kernels.runtime.lanes import Lanes
 
 SOURCE = Path(__file__).with_name("kernel.cu")
-# With fewer blocks to a multiprocessor than this, the last long walks leave the card half idle.
+# With fewer blocks per multiprocessor than this, the last long walks leave the GPU half idle.
 WALK_BLOCKS = 6
 SHORT_WALK = 8
 
@@ -35,7 +40,7 @@ class Plan(NamedTuple):
     levels: tuple[Level, ...]
     join: Kernel
     to_carries: Kernel
-    # The sizes of the extra buffers: the walk's products, or each level's Spans.
+    # These are the sizes of the extra buffers, for the walk's products or each level's spans.
     scratch: tuple[int, ...]
 
 
@@ -69,7 +74,7 @@ def plan(lanes: Lanes, reverse: bool, dtype: DType, aligned: bool, limits: Limit
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    """Every kernel that `plan` can choose."""
+    """Yields every kernel that `plan` can choose."""
     yield from _span_kernels(dtype)
     for access, by_size in SHARES.items():
         shares = by_size.get(dtype.itemsize, [])
@@ -89,12 +94,15 @@ _TILE_KERNELS: dict[Regime, tuple[str, ...]] = {
 
 
 def _walks(dtype: DType) -> bool:
-    """complex128 does not: there a walk's compensated scan costs more than a second read."""
+    """Returns whether a dtype may use the walk regime.
+
+    complex128 may not, since its compensated scan in a walk costs more than a second read.
+    """
     return dtype.itemsize < 16
 
 
 def span_size(dtype: DType) -> int:
-    """At least sizeof(Span). A test holds it to that."""
+    """Returns an upper bound on sizeof(Span), which a test checks."""
     return {"int32": 8, "float64": 32, "complex64": 32, "complex128": 48}.get(NAMES[dtype], 16)
 
 

@@ -1,4 +1,4 @@
-"""Cumulative sums and products, and linear recurrences. All are formed in float64."""
+"""Computes cumulative sums and products, and linear recurrences. Floats accumulate in float64."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ from gradserve_kernels.runtime.lanes import Lanes
 
 
 class Scan(NamedTuple):
-    """`monoid` is a name in kernel.cu. A recurrence has the inputs `x` and `addend`."""
+    """Describes a scan. `monoid` is a name in kernel.cu; a recurrence takes `x` and `addend`."""
 
     monoid: Literal["Sums", "Products", "Recurrence"]
     lanes: Lanes

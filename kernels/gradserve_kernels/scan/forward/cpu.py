@@ -1,4 +1,7 @@
-"""Scans on the CPU. Threads share out the lanes."""
+"""Computes scans on the CPU. The threads divide up the lanes.
+
+runtime/lanes.py defines the term lane. A strip is up to COLUMNS lanes that lie side by side.
+"""
 
 from typing import Any
 
@@ -71,7 +74,7 @@ def _scan(
         for row in range(top, bottom):
             start = (slab * length + (length - 1 - row if reverse else row)) * stride
             for column in range(columns):
-                # Unsigned, so that Numba skips its test for a negative index.
+                # The index is unsigned, so that Numba skips its test for a negative one.
                 at = np.uint64(start + strip * COLUMNS + column)
                 before, element = totals[column], widen(x[at])
                 if is_recurrence:

@@ -1,4 +1,4 @@
-"""The launches of cumprod's gradient, with this family's kernels in their place."""
+"""Plans a scan by taking the launches of scan/backward and putting in this family's kernels."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -8,7 +8,7 @@ import numpy as np
 
 from gradserve_core.dtypes import DType
 from gradserve_kernels.runtime.cuda.launch import Kernel, Limits
-from gradserve_kernels.scan.backward import plan as gradient
+from gradserve_kernels.scan.backward import plan as backward_plan
 from gradserve_kernels.scan.forward import Scan
 
 SOURCE = Path(__file__).with_name("kernel.cu")
@@ -17,9 +17,9 @@ RECURRENCE_DTYPES = (np.dtype("f4"), np.dtype("f8"), np.dtype("c16"))
 
 
 @lru_cache(maxsize=1024)
-def plan(scan: Scan, dtype: DType, limits: Limits) -> gradient.Plan:
-    """For buffers that start on a vector boundary."""
-    theirs = gradient.plan(scan.lanes, scan.reverse, dtype, True, limits)
+def plan(scan: Scan, dtype: DType, limits: Limits) -> backward_plan.Plan:
+    """Plans a scan whose buffers start on a vector boundary."""
+    theirs = backward_plan.plan(scan.lanes, scan.reverse, dtype, True, limits)
     return theirs._replace(
         launches=tuple(n._replace(kernel=_own(n.kernel, scan.monoid)) for n in theirs.launches),
         join=_own(theirs.join, scan.monoid),
@@ -29,8 +29,8 @@ def plan(scan: Scan, dtype: DType, limits: Limits) -> gradient.Plan:
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    """Every kernel that `plan` can choose. As in NumPy, int32 is scanned as int64."""
-    for kernel in gradient.kernels_for(dtype) if dtype != np.int32 else ():
+    """Yields every kernel that `plan` can choose. As in NumPy, int32 is scanned as int64."""
+    for kernel in backward_plan.kernels_for(dtype) if dtype != np.int32 else ():
         yield from (_own(kernel, "Sums"), _own(kernel, "Products"))
         if dtype in RECURRENCE_DTYPES:
             yield _own(kernel, "Recurrence")
