@@ -1,4 +1,4 @@
-"""Carries calls over httpx's transports, with and without asyncio."""
+"""The blocking client and the asyncio client, which send calls over httpx transports."""
 
 import asyncio
 import os
@@ -48,14 +48,14 @@ class _Connected(Remote[Gradient, Pair, Info, Kept]):
         super().__init__()
         self._destination = Destination(url, api_key, timeout, tls)
         self._retries, self._progress = Retries(retries), progress
-        # By process: a forked child must not read its parent's replies.
+        # Each process has its own transport, so that a fork never reads its parent's replies.
         self._transports: dict[int, Any] = {}
 
     @abstractmethod
     def _new_transport(self) -> Any: ...
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickled, it keeps its key and its session, but no connection."""
+        """A pickled client keeps its key and its session, but none of its connections."""
         return vars(self) | {"_transports": {}}
 
     def _transport(self) -> Any:

@@ -1,4 +1,4 @@
-"""Tensors that stay on the server."""
+"""A handle stands for a tensor that stays on the server."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -24,13 +24,13 @@ class Handle(Findable, Symbolic):
         self.ref: str = described["ref"]
 
     def numpy(self) -> Any:
-        """Downloads it."""
+        """Downloads the tensor as a NumPy array."""
         return self._perform(
             Call("GET", f"tensors/{self.ref}", session=self._session, pick=np.asarray)
         )
 
     def free(self) -> Any:
-        """Does nothing if the server no longer has it."""
+        """Frees the tensor on the server. It does nothing if the server no longer has it."""
         call = Call("DELETE", f"tensors/{self.ref}", session=self._session)
         return self._perform(call._replace(idempotency_key=unique_id()))
 

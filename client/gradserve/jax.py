@@ -1,4 +1,4 @@
-"""gradserve's gradients in JAX, as custom VJPs."""
+"""Brings gradserve's gradients to JAX, as custom VJPs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
 from gradserve.adapters.graphs import Argument
 from gradserve.adapters.offload import OffloadBase
-from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
+from gradserve.adapters.op_spec import SECOND_DERIVATIVE, OpSpec
 from gradserve.handles import Handle
 from gradserve_core.dtypes import Shape, widest
 
@@ -38,8 +38,8 @@ class Offload(OffloadBase):
         # jit and grad make 0-d arrays of Python's numbers, which never change in place.
         return super()._described(argument, keyword)._replace(is_array=False)
 
-    def _with_dtypes_settled(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """Under jit a Python number is a weak array, which must not widen the others."""
+    def _with_weak_types_resolved(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Casts the weak floats that jit makes of Python numbers, so that they widen no tensor."""
         floats = [
             a for a in arguments if isinstance(a, jax.Array | Handle) and a.dtype.kind in "fV"
         ]
@@ -50,14 +50,14 @@ class Offload(OffloadBase):
             for a in arguments
         ]
 
-    def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
-        call = _Call(operation, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs])
-        differentiable = jax.custom_vjp(call.forward)
-        differentiable.defvjp(call.forward_and_save, call.backward, symbolic_zeros=True)
+    def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
+        rules = _CustomVjp(spec, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs])
+        differentiable = jax.custom_vjp(rules.forward)
+        differentiable.defvjp(rules.forward_and_save, rules.backward, symbolic_zeros=True)
         outputs: Sequence[Any] = differentiable(*inputs)
         return outputs
 
-    def _like(self, x: Any, value: Any) -> Any:
+    def _cast_like(self, x: Any, value: Any) -> Any:
         return jnp.asarray(value, jnp.result_type(x))
 
 
@@ -80,32 +80,35 @@ class _Jax(Framework):
         return jnp.take_along_axis(x, indices, axis), indices
 
     def assigned(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
-        # JAX would drop an index that is out of range.
+        # NumPy raises here for an index that is out of range, which JAX would silently drop.
         np.broadcast_to(False, x.shape)[index]
         return x.at[index].set(value)
 
 
-class _Call:
-    """A compiled program holds it through its callbacks, and with it the client and the graph."""
+class _CustomVjp:
+    """The forward and backward rules of one offloaded op.
 
-    def __init__(self, operation: Operation, inputs: Sequence[Any]) -> None:
-        self._operation, self._inputs = operation, inputs
-        self._engine = registry.find(operation.engine)
-        self._function = registry.find(operation.graph) if operation.graph else None
+    A compiled program holds this through its callbacks, which keeps the client and the graph alive.
+    """
+
+    def __init__(self, spec: OpSpec, inputs: Sequence[Any]) -> None:
+        self._spec, self._inputs = spec, inputs
+        self._engine = registry.find(spec.engine)
+        self._function = registry.find(spec.graph) if spec.graph else None
 
     def forward(self, *inputs: Any) -> list[Any]:
         if self._function is None:
-            return _Jax().forward(self._operation, inputs)
+            return _Jax().forward(self._spec, inputs)
         dtype = jax.dtypes.canonicalize_dtype(self._function.dtype)
-        return self._outside(
+        return self._call_outside_jax(
             self._run_forward, [jax.ShapeDtypeStruct(self._function.shape, dtype)], *inputs
         )
 
     def forward_and_save(self, *primals: Any) -> tuple[list[Any], Any]:
         inputs = [each.value for each in primals]
         outputs = self.forward(*inputs)
-        saved = inputs if self._operation.reads_inputs else outputs[1:]
-        # In the tree's structure, which unlike its leaves is not traced.
+        saved = inputs if self._spec.reads_inputs else outputs[1:]
+        # Which inputs need gradients is saved in the tree's structure, since leaves are traced.
         return outputs, (saved, [() if each.perturbed else None for each in primals])
 
     def backward(self, residuals: Any, out_grads: list[Any]) -> tuple[Any, ...]:
@@ -116,7 +119,9 @@ class _Call:
             return (None,) * len(wanted)
         results = [x for x, is_wanted in zip(self._inputs, wanted, strict=True) if is_wanted]
         # JAX's cotangents are the conjugates of the server's gradients.
-        grads = self._outside(partial(self._run_backward, wanted), results, *saved, out_grad.conj())
+        grads = self._call_outside_jax(
+            partial(self._run_backward, wanted), results, *saved, out_grad.conj()
+        )
         conjugates = (grad.conj() for grad in grads)
         return tuple(next(conjugates) if is_wanted else None for is_wanted in wanted)
 
@@ -126,23 +131,28 @@ class _Call:
 
     def _run_backward(self, wanted: list[bool], batch: Shape, *tensors: Any) -> list[Any]:
         shapes = [each.shape for each in self._inputs]
-        return backward(self._operation, shapes, tensors[:-1], tensors[-1], wanted, batch)
+        return backward(self._spec, shapes, tensors[:-1], tensors[-1], wanted, batch)
 
-    def _outside(
+    def _call_outside_jax(
         self, run: Callable[..., list[Any]], results: list[Any], *arrays: Any
     ) -> list[Any]:
-        """Under vmap every array gets the whole batch in front, so that it is still one call."""
+        """Calls `run` on concrete arrays, through a callback if JAX is tracing.
+
+        Under vmap every array gets the batch's axes in front, so that it is still one call.
+        """
         rank = arrays[0].ndim
 
         def compute(*tensors: Any) -> list[Any]:
             found = run(tuple(tensors[0].shape[: tensors[0].ndim - rank]), *tensors)
             return [a.astype(b.dtype, copy=False) for a, b in zip(found, results, strict=True)]
 
-        stays = self._operation.engine == registry.IN_PROCESS and jax.default_backend() == "gpu"
-        # JAX would compile, and keep, a program for each callback.
+        stays_on_gpu = self._spec.engine == registry.IN_PROCESS and jax.default_backend() == "gpu"
+        # Concrete arrays skip the callback, since JAX would compile and keep a program for each.
         if not any(isinstance(each, jax.core.Tracer) for each in arrays):
-            return list(map(jnp.asarray, compute(*(arrays if stays else map(np.asarray, arrays)))))
-        if stays:
+            return list(
+                map(jnp.asarray, compute(*(arrays if stays_on_gpu else map(np.asarray, arrays))))
+            )
+        if stays_on_gpu:
             on_gpu = import_module("gradserve_kernels.foreign").as_buffer_callback(compute)
             buffers = import_module("jax.experimental.buffer_callback")
             callback = buffers.buffer_callback(on_gpu, results, vmap_method="broadcast_all")
@@ -153,10 +163,10 @@ class _Call:
                 results,
                 vmap_method="broadcast_all",
             )
-        once = jax.custom_jvp(lambda *given: callback(*given))
-        once.defjvp(_refuse)
-        return list(once(*arrays))
+        first_order_only = jax.custom_jvp(lambda *given: callback(*given))
+        first_order_only.defjvp(_refuse_second_derivative)
+        return list(first_order_only(*arrays))
 
 
-def _refuse(primals: Any, tangents: Any) -> NoReturn:
+def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
     raise NotImplementedError(SECOND_DERIVATIVE)

@@ -1,4 +1,4 @@
-"""gradserve's gradients in Paddle's eager mode."""
+"""Brings gradserve's gradients to Paddle's eager mode."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -10,7 +10,7 @@ from gradserve import registry
 from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
 from gradserve.adapters.offload import OffloadBase
-from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
+from gradserve.adapters.op_spec import SECOND_DERIVATIVE, OpSpec
 from gradserve_core.dtypes import BFLOAT16, NAMES, DType, unsupported_dtype
 
 __all__ = ["Offload"]
@@ -27,13 +27,13 @@ class Offload(OffloadBase):
     def _as_int32(self, mask: Any) -> Any:
         return mask.astype("int32")
 
-    def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
+    def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
         if not paddle.in_dynamic_mode():
             raise NotImplementedError("gradserve works only in Paddle's eager mode")
-        outputs: Sequence[Any] = _Offloaded.apply(_Call(operation, inputs), *inputs)
+        outputs: Sequence[Any] = _Offloaded.apply(_OpRunner(spec, inputs), *inputs)
         return outputs
 
-    def _like(self, x: Any, value: Any) -> Any:
+    def _cast_like(self, x: Any, value: Any) -> Any:
         if isinstance(value, paddle.Tensor):
             return value.astype(x.dtype)
         return _imported(np.array(value, _numpy_dtype(x)), x.place)
@@ -63,10 +63,12 @@ class _Paddle(Framework):
         return result
 
 
-class _Call:
-    def __init__(self, operation: Operation, inputs: Sequence[Any]) -> None:
-        self.operation, self._engine = operation, registry.find(operation.engine)
-        self._function = registry.find(operation.graph) if operation.graph else None
+class _OpRunner:
+    """Runs one offloaded op's forward and backward, and keeps its client and graph alive."""
+
+    def __init__(self, spec: OpSpec, inputs: Sequence[Any]) -> None:
+        self.spec, self._engine = spec, registry.find(spec.engine)
+        self._function = registry.find(spec.graph) if spec.graph else None
         self._shapes = [tuple(x.shape) for x in inputs]
         self.wanted = [not x.stop_gradient and _numpy_dtype(x).kind != "i" for x in inputs]
         self._places = [x.place for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
@@ -77,27 +79,30 @@ class _Call:
             return [_imported(out, inputs[0].place)]
         # Paddle's CPU kernels mostly lack the 16-bit floats.
         if (dtype := inputs[0].dtype) not in (paddle.float16, paddle.bfloat16):
-            return _Paddle().forward(self.operation, inputs)
-        out, *indices = _Paddle().forward(self.operation, [x.astype("float32") for x in inputs])
+            return _Paddle().forward(self.spec, inputs)
+        out, *indices = _Paddle().forward(self.spec, [x.astype("float32") for x in inputs])
         return [out.astype(dtype), *indices]
 
     def backward(self, tensors: Sequence[Any]) -> list[Any]:
         *saved, out_grad = map(self._exported, tensors)
-        grads = backward(self.operation, self._shapes, saved, out_grad, self.wanted)
+        grads = backward(self.spec, self._shapes, saved, out_grad, self.wanted)
         return list(map(_imported, grads, self._places))
 
     def _exported(self, tensor: Any) -> Any:
-        """The kernels take a CUDA tensor as it is. Paddle gives bfloat16 to NumPy as uint16."""
-        if tensor.place.is_gpu_place() and self.operation.engine == registry.IN_PROCESS:
+        """Converts a tensor for the engine. The in-process kernels take a CUDA tensor as it is.
+
+        Paddle gives bfloat16 to NumPy as uint16, so the array is viewed in its true dtype.
+        """
+        if tensor.place.is_gpu_place() and self.spec.engine == registry.IN_PROCESS:
             return tensor
         return tensor.numpy().view(_numpy_dtype(tensor))
 
 
 class _Offloaded(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Any) -> list[Any]:
-        ctx.call, outputs = call, call.forward(inputs)
-        saved = inputs if call.operation.reads_inputs else outputs[1:]
+    def forward(ctx: Any, runner: _OpRunner, *inputs: Any) -> list[Any]:
+        ctx.runner, outputs = runner, runner.forward(inputs)
+        saved = inputs if runner.spec.reads_inputs else outputs[1:]
         ctx.save_for_backward(*saved)
         ctx.versions = [each.inplace_version for each in saved]
         ctx.mark_non_differentiable(*outputs[1:])
@@ -105,19 +110,22 @@ class _Offloaded(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, out_grad: Any, *others: Any) -> tuple[Any, ...]:
-        # Paddle checks this for its own ops, but not for a layer.
+        # Paddle detects in-place changes for its own ops, but not for a PyLayer.
         if [each.inplace_version for each in ctx.saved_tensor()] != ctx.versions:
             raise RuntimeError("a tensor that this gradient needs was changed in place")
-        grads = iter(_Gradient.apply(ctx.call, *ctx.saved_tensor(), out_grad))
-        return tuple(next(grads) if is_wanted else None for is_wanted in ctx.call.wanted)
+        grads = iter(_Gradient.apply(ctx.runner, *ctx.saved_tensor(), out_grad))
+        return tuple(next(grads) if is_wanted else None for is_wanted in ctx.runner.wanted)
 
 
 class _Gradient(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """A layer of its own, or Paddle would take a gradient for a constant."""
+    """Runs the backward as a layer, so that a second derivative raises an error.
+
+    Otherwise Paddle would take the gradient for a constant.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Any) -> list[Any]:
-        return call.backward(tensors)
+    def forward(ctx: Any, runner: _OpRunner, *tensors: Any) -> list[Any]:
+        return runner.backward(tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> NoReturn:

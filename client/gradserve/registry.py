@@ -12,8 +12,10 @@ _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class Findable:
+    """`find(id(instance))` returns an instance of this class for as long as it is alive."""
+
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
-        # Unpickling comes through here too, and torch.compile could not follow a later call.
+        # Registering here covers unpickling too, and torch.compile could not trace a later call.
         self = super().__new__(cls)
         _objects[id(self)] = self
         return self
@@ -21,7 +23,7 @@ class Findable:
 
 def find(key: int) -> Any:
     if key == IN_PROCESS:
-        # Late, since a thin install cannot run the kernels.
+        # The import is late, since a client-only install cannot run the kernels.
         return import_module("gradserve_compiler.in_process").ENGINE
     if (found := _objects.get(key)) is None:
         raise GradserveError("the client or a handle that this program was compiled with is gone")

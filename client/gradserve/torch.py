@@ -1,4 +1,4 @@
-"""gradserve's gradients in PyTorch, as custom ops."""
+"""Brings gradserve's gradients to PyTorch, as custom ops."""
 
 import json
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
 from gradserve.adapters.graphs import Argument, Function
 from gradserve.adapters.offload import OffloadBase
-from gradserve.adapters.operation import SECOND_DERIVATIVE, Operation
+from gradserve.adapters.op_spec import SECOND_DERIVATIVE, OpSpec
 from gradserve_core.dtypes import BFLOAT16, NAMES
 
 __all__ = ["Offload"]
 
 _TORCH_DTYPES = {dtype: getattr(torch, name) for dtype, name in NAMES.items()}
-# What a compiled program was traced with lasts as long as the program may.
+# Traced functions are kept for good, since a compiled program may use them at any time.
 _compiled_functions: list[Function] = []
 
 
@@ -31,7 +31,7 @@ class Offload(OffloadBase):
     def _traced(self, source: int, arguments: Sequence[Argument]) -> tuple[int, object]:
         if not torch.compiler.is_compiling():
             return super()._traced(source, arguments)
-        return _trace_for_good(source, *[(*a[:-1], _constant(a.value)) for a in arguments]), None
+        return _trace_and_keep(source, *[(*a[:-1], _constant(a.value)) for a in arguments]), None
 
     def _dtype_name(self, value: Any) -> str:
         return str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else ""
@@ -39,14 +39,14 @@ class Offload(OffloadBase):
     def _as_int32(self, mask: Any) -> Any:
         return mask.int()
 
-    def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
+    def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
         # PyTorch would give a custom op's tangent as zeros.
         if any(forward_ad.unpack_dual(each).tangent is not None for each in inputs):
             raise NotImplementedError("gradserve has no forward-mode derivatives")
-        outputs: Sequence[Any] = _forward_op(list(inputs), _written(*map(_constant, operation)))
+        outputs: Sequence[Any] = _forward_op(list(inputs), _to_recipe(*map(_constant, spec)))
         return outputs
 
-    def _like(self, x: Any, value: Any) -> Any:
+    def _cast_like(self, x: Any, value: Any) -> Any:
         return torch.as_tensor(value, dtype=x.dtype, device=x.device)
 
 
@@ -77,7 +77,7 @@ class _Torch(Framework):
 
 
 def _constant(value: Any) -> Any:
-    """torch.compile makes a symbol of a number that it has seen change. This undoes that."""
+    """Undoes torch.compile's turning a number into a symbol once it has seen the number change."""
     if not torch.compiler.is_compiling():
         return value
     if isinstance(value, list):
@@ -86,8 +86,8 @@ def _constant(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _read(recipe: str) -> Operation:
-    return Operation(*json.loads(recipe))
+def _from_recipe(recipe: str) -> OpSpec:
+    return OpSpec(*json.loads(recipe))
 
 
 def _keep_traced(source: int, *arguments: Any) -> int:
@@ -99,20 +99,21 @@ def _index_as_written(self: Any, item: Any) -> Any:
     return (item,) if self.maketuple and not isinstance(item, tuple) else item
 
 
-# An op's every argument costs time at each call, so an operation goes as one text.
-_written = torch.compiler.assume_constant_result(lambda *fields: json.dumps(fields, default=int))
-_trace_for_good = torch.compiler.assume_constant_result(_keep_traced)
-# Or torch.compile would stop at `np.s_[...]`, which is how set_value's index is written.
+# Each argument of a custom op costs time on every call, so an `OpSpec` is passed as one JSON
+# string, the recipe.
+_to_recipe = torch.compiler.assume_constant_result(lambda *fields: json.dumps(fields, default=int))
+_trace_and_keep = torch.compiler.assume_constant_result(_keep_traced)
+# Without this, torch.compile would stop at `np.s_[...]`, the way to write set_value's index.
 torch.compiler.substitute_in_graph(type(np.s_).__getitem__)(_index_as_written)
 
 
-def _stays(tensor: Any, engine: int) -> bool:
-    """The kernels take a CUDA tensor as it is."""
+def _stays_on_gpu(tensor: Any, engine: int) -> bool:
+    """Returns whether the tensor needs no copy. The in-process kernels take CUDA tensors."""
     return tensor.is_cuda and engine == registry.IN_PROCESS
 
 
 def _exported(tensor: Any, engine: int) -> Any:
-    if _stays(tensor, engine):
+    if _stays_on_gpu(tensor, engine):
         return tensor
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
@@ -127,36 +128,38 @@ def _imported(array: Any, device: Any) -> Any:
 
 
 def _forward(inputs: list[Any], recipe: str) -> list[Any]:
-    operation, x = _read(recipe), inputs[0]
-    if operation.op == "graph":
-        tensors = [_exported(each, operation.engine) for each in inputs]
-        out = registry.find(operation.graph).forward(registry.find(operation.engine), tensors)
+    spec, x = _from_recipe(recipe), inputs[0]
+    if spec.op == "graph":
+        tensors = [_exported(each, spec.engine) for each in inputs]
+        out = registry.find(spec.graph).forward(registry.find(spec.engine), tensors)
         return [_imported(out, x.device)]
-    if operation.op == "cumprod" and _stays(x, operation.engine) and x.is_floating_point():
-        # These scans are several times as fast as PyTorch's.
-        step = {"name": "y", "op": "cumprod", "x": "x", "axis": operation.axes[0]}
-        step |= {"exclusive": operation.exclusive, "reverse": operation.reverse}
+    if spec.op == "cumprod" and _stays_on_gpu(x, spec.engine) and x.is_floating_point():
+        # gradserve's scans are several times as fast as PyTorch's.
+        step = {"name": "y", "op": "cumprod", "x": "x", "axis": spec.axes[0]}
+        step |= {"exclusive": spec.exclusive, "reverse": spec.reverse}
         request = {"inputs": {"x": x}, "steps": [step], "output": "y", "wrt": []}
-        return [registry.find(operation.engine)._run_graph(request)["out"]]
+        return [registry.find(spec.engine)._run_graph(request)["out"]]
     return _fake_forward(inputs, recipe)
 
 
 def _fake_forward(inputs: list[Any], recipe: str) -> list[Any]:
-    operation = _read(recipe)
-    if operation.op == "graph":
-        function = registry.find(operation.graph)
+    """Gives torch.compile the outputs' types. For most single ops it is the real forward too."""
+    spec = _from_recipe(recipe)
+    if spec.op == "graph":
+        function = registry.find(spec.graph)
         return [inputs[0].new_empty(function.shape, dtype=_TORCH_DTYPES[function.dtype])]
     # The backward needs out_grad in x's dtype.
     with torch.autocast(inputs[0].device.type, enabled=False):
-        return [each.contiguous() for each in _Torch().forward(operation, inputs)]
+        return [each.contiguous() for each in _Torch().forward(spec, inputs)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
     tensors, ctx.recipe = inputs
-    operation = _read(ctx.recipe)
-    # The recipe only names them, and the caller may let go of them before the backward.
-    ctx.alive = [registry.find(key) for key in (operation.engine, operation.graph) if key]
-    if not operation.reads_inputs:
+    spec = _from_recipe(ctx.recipe)
+    # The recipe has only the keys of the client and the graph, and the caller may drop those
+    # objects before the backward.
+    ctx.alive = [registry.find(key) for key in (spec.engine, spec.graph) if key]
+    if not spec.reads_inputs:
         tensors = [each.new_empty(()).expand(each.shape) for each in tensors]
     ctx.save_for_backward(*tensors, *output[1:])
 
@@ -168,10 +171,10 @@ def _differentiate(ctx: Any, out_grads: list[Any]) -> tuple[Any, ...]:
 
 
 def _backward(tensors: list[Any], out_grad: Any, wanted: list[bool], recipe: str) -> list[Any]:
-    operation, inputs = _read(recipe), tensors[: len(wanted)]
-    read = tensors if operation.reads_inputs else tensors[len(wanted) :]
-    *saved, grad = (_exported(each, operation.engine) for each in (*read, out_grad))
-    grads = backward(operation, [tuple(each.shape) for each in inputs], saved, grad, wanted)
+    spec, inputs = _from_recipe(recipe), tensors[: len(wanted)]
+    read = tensors if spec.reads_inputs else tensors[len(wanted) :]
+    *saved, grad = (_exported(each, spec.engine) for each in (*read, out_grad))
+    grads = backward(spec, [tuple(each.shape) for each in inputs], saved, grad, wanted)
     devices = [each.device for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
     return list(map(_imported, grads, devices))
 
@@ -182,7 +185,7 @@ def _fake_backward(tensors: list[Any], out_grad: Any, wanted: list[bool], recipe
     ]
 
 
-def _refuse(ctx: Any, *grads: Any) -> None:
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError(SECOND_DERIVATIVE)
 
 
@@ -201,4 +204,4 @@ _backward_op = torch.library.custom_op(
     schema="(Tensor[] tensors, Tensor out_grad, bool[] wanted, str recipe) -> Tensor[]",
 )
 _backward_op.register_fake(_fake_backward)
-_backward_op.register_autograd(_refuse)
+_backward_op.register_autograd(_refuse_second_derivative)

@@ -1,1 +1,1 @@
-"""The HTTP service. Its public face is the `gradserve` command and the routes."""
+"""The HTTP service. Only the `gradserve` command and the routes are public."""

@@ -45,7 +45,7 @@ class _MetricsResponse(Response):
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        upkeep = asyncio.create_task(service.keep_up())
+        upkeep = asyncio.create_task(service.maintain())
         yield
         upkeep.cancel()
 
@@ -56,7 +56,7 @@ def create_app(service: Service) -> FastAPI:
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
-        # Relative to the spec's own address, so that it holds under a gateway's path prefix.
+        # The URL is relative to the spec's own, so that it works under a gateway's path prefix.
         servers=[{"url": "."}],
         static_url=DOCS_ASSETS,
         redirect_slashes=False,
@@ -72,7 +72,7 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _add_service_routes(app: FastAPI, service: Service, counted: Metrics) -> None:
+def _add_service_routes(app: FastAPI, service: Service, collected: Metrics) -> None:
     about = Info(
         version=app.version,
         device=service.device.name,
@@ -105,11 +105,11 @@ def _add_service_routes(app: FastAPI, service: Service, counted: Metrics) -> Non
     @app.get("/metrics", tags=["service"], responses=guarded, response_class=_MetricsResponse)
     async def metrics() -> Response:
         """For Prometheus."""
-        return _MetricsResponse(generate_latest(counted.registry))
+        return _MetricsResponse(generate_latest(collected.registry))
 
 
 def _add_docs_page(app: FastAPI) -> None:
-    # The name is a label of the metrics, so it stays as it was released.
+    # The route's name appears as a metric label, so it must stay as it was released.
     @app.get("/docs", name="custom_swagger_ui_html", include_in_schema=False)
     async def docs() -> Response:
         # Every address is relative, so that the page works under a gateway's path prefix.

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from gradserve.commands.calls import COMMANDS
-from gradserve_service.config.flags import filled, flags_for
+from gradserve_service.config.flags import flags_for, from_flags
 from gradserve_service.config.reading import CLUSTER_FLAGS, cluster_settings, read_settings
 from gradserve_service.config.settings import Listening, Settings
 
@@ -16,6 +16,8 @@ SERVER_PACKAGES += ("prometheus_client", "threadpoolctl", "xxhash")
 
 
 class _NeedsExtras(click.Command):
+    """A server command, which first checks the platform and that its extras are installed."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if platform.system() == "Windows" and "--help" not in args:
             detail = "the server runs on Linux and macOS; on Windows, start it in WSL 2 or Docker"
@@ -40,7 +42,7 @@ def serve(**given: Any) -> None:
     """Start the service. GRADSERVE_API_KEYS has the keys, with commas between them."""
     from gradserve_service.server import run
 
-    run(read_settings(given), filled(Listening, given))
+    run(read_settings(given), from_flags(Listening, given))
 
 
 @main.command(cls=_NeedsExtras)

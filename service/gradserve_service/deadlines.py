@@ -1,27 +1,32 @@
-"""The errors for a job that would pass its deadline, or has."""
+"""Builds the errors for a job that would miss its deadline, or that has missed it."""
 
 from gradserve_core.errors import DeadlineExceededError
-from gradserve_service.orders import Order
+from gradserve_service.checking import CheckedRequest
 
 
-def refuse_if_hopeless(order: Order, deadline: float) -> None:
-    if order.least_seconds > deadline:
-        estimate = _duration(order.least_seconds)
-        raise _error(order, f"the job would take {estimate} or more here, which is past", deadline)
+def refuse_if_hopeless(request: CheckedRequest, deadline: float) -> None:
+    """Raises if even the lower estimate of the request's time is past the deadline."""
+    if request.least_seconds > deadline:
+        estimate = _duration(request.least_seconds)
+        raise _error(
+            request, f"the job would take {estimate} or more here, which is past", deadline
+        )
 
 
-def stopped(order: Order, deadline: float) -> DeadlineExceededError:
-    return _error(order, "the job was stopped at", deadline)
+def stopped_error(request: CheckedRequest, deadline: float) -> DeadlineExceededError:
+    return _error(request, "the job was stopped at", deadline)
 
 
-def _error(order: Order, outcome: str, deadline: float) -> DeadlineExceededError:
+def _error(request: CheckedRequest, outcome: str, deadline: float) -> DeadlineExceededError:
     detail = f"{outcome} the server's --deadline-seconds, {deadline:g}"
-    if step := order.heaviest_step:
+    if step := request.heaviest_step:
         hint = "if that is larger than you meant, check how its operands broadcast"
         return DeadlineExceededError(
             f"{detail}. Its largest {step.description}; {hint}", step.field
         )
-    shapes = " and ".join(f"{name} has shape {list(a.shape)}" for name, a in order.outputs.items())
+    shapes = " and ".join(
+        f"{name} has shape {list(a.shape)}" for name, a in request.outputs.items()
+    )
     return DeadlineExceededError(f"{detail}; {shapes}")
 
 

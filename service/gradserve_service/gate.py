@@ -1,4 +1,4 @@
-"""What every request passes: the key check going in; errors, log and metrics coming out."""
+"""The middleware around every request: it checks the key, answers errors, logs and counts."""
 
 import asyncio
 import logging
@@ -38,17 +38,17 @@ class Gate:
         try:
             await self._route(exchange)
         except Exception as error:
-            refusal = self._refusal(error, exchange)
+            refusal = self._error_to_send(error, exchange)
             exchange.code = refusal.code if refusal else "disconnected"
             drop_tracebacks(error)
             if refusal and not exchange.status:
                 await problem_response(refusal)(scope, receive, exchange.send)
         except asyncio.CancelledError:
-            # That is how Ray tells of a client that has left.
+            # Ray reports that a client has left by cancelling the request's task.
             exchange.code = "disconnected"
             raise
         finally:
-            # By then the reply has left, so its client does not wait for this.
+            # Recording is deferred until the reply has left, so the client does not wait for it.
             asyncio.get_running_loop().call_soon(self._record, exchange)
 
     async def _route(self, exchange: Exchange) -> None:
@@ -79,7 +79,8 @@ class Gate:
             }
             log.log(level, "request", extra=details)
 
-    def _refusal(self, error: Exception, exchange: Exchange) -> GradserveError | None:
+    def _error_to_send(self, error: Exception, exchange: Exchange) -> GradserveError | None:
+        """Returns the error to answer with, or None if the client has left."""
         if isinstance(error, ClientDisconnect):
             return None
         if isinstance(error, GradserveError):

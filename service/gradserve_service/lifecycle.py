@@ -1,4 +1,4 @@
-"""Whether the service takes work: it warms up, serves, and then drains or loses its device."""
+"""The service's state: it warms up, serves, and then drains or loses its device."""
 
 from gradserve_core.errors import BusyError, DeviceLostError, DrainingError
 from gradserve_service.logs import log
@@ -7,7 +7,7 @@ from gradserve_service.logs import log
 class Lifecycle:
     def __init__(self) -> None:
         self.is_warm = self.is_draining = False
-        # Why the device can no longer be trusted.
+        # This says why the device can no longer be trusted. It is None while the device works.
         self.fault: str | None = None
 
     @property
@@ -24,7 +24,10 @@ class Lifecycle:
             raise DeviceLostError(self.fault)
 
     def check_open(self) -> None:
-        """Work is taken while warming up too; it only waits for its own kernels."""
+        """Raises if the service is draining or has lost its device.
+
+        Requests are accepted during the warm-up too. Each waits only for the kernels that it needs.
+        """
         self.check_device()
         if self.is_draining:
             raise DrainingError("the server is shutting down")

@@ -1,4 +1,4 @@
-"""One JSON object a line on stderr. JSON keeps a caller's text from forging a line."""
+"""Logs one JSON object per line to stderr. JSON keeps a caller's text from forging a line."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ log = logging.getLogger("gradserve")
 
 STDERR = 2
 MOST_WAITING_BYTES = 1 << 20
-# Waking the writer for each line would show in a small call's time.
+# The writer gathers lines for this long, since waking it for each would slow small calls.
 GATHER_SECONDS = 0.01
 FLUSH_SECONDS = 0.5
 
@@ -62,7 +62,7 @@ class _DroppingHandler(logging.Handler):
             time.sleep(GATHER_SECONDS)
 
     def _write(self, lines: bytes) -> int:
-        """Returns how many were lost, as they are to a closed pipe or a full disk."""
+        """Returns how many lines could not be written, as with a closed pipe or a full disk."""
         with suppress(OSError):
             while lines:
                 lines = lines[os.write(STDERR, lines) :]

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label's values come from a fixed table."""
+"""Prometheus metrics. Label values come from fixed sets, so callers cannot add time series."""
 
 from collections.abc import Callable
 

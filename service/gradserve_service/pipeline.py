@@ -1,4 +1,4 @@
-"""A request that computes goes one way: read, decode and check, admit, execute, encode."""
+"""Takes each tensor request through its stages: read, decode and check, admit, execute, encode."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -16,6 +16,7 @@ from gradserve_core.errors import (
     TooLargeError,
 )
 from gradserve_service import deadlines
+from gradserve_service.checking import Check, CheckedRequest, Received
 from gradserve_service.codec.encodings import (
     LIGHT_BYTES,
     Encoding,
@@ -23,16 +24,15 @@ from gradserve_service.codec.encodings import (
     encoding_for,
 )
 from gradserve_service.execution.admission import Claim, Memory
-from gradserve_service.execution.executor import Work
+from gradserve_service.execution.executor import Runnable
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer
 from gradserve_service.logs import log
-from gradserve_service.orders import Check, Order, Received
 from gradserve_service.service import Service
 from gradserve_service.store.tensors import Lease
 
-# The connection has buffered this much already, so it is read before it is claimed.
+# A body this small needs no claim before it is read, since the connection buffers that much.
 UNCLAIMED_BYTES = 64 * 1024
 # Checking holds the GIL, so more threads for one key would only slow the other keys down.
 CHECKERS_PER_KEY = 2
@@ -42,7 +42,7 @@ class Pipeline:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.settings
         self._loop_turns = LoopTurns()
-        self._checkers: defaultdict[int, anyio.CapacityLimiter] = defaultdict(
+        self._check_limiters: defaultdict[int, anyio.CapacityLimiter] = defaultdict(
             lambda: anyio.CapacityLimiter(CHECKERS_PER_KEY)
         )
 
@@ -87,101 +87,112 @@ class Pipeline:
         # A body past the limit is refused unread, so it must not cost its key a long wait.
         size = length if length <= self._settings.max_request_bytes else 0
         await self._loop_turns.take(exchange.key, size)
-        body = await transfer.read(length, partial(self._buffer, encoding, exchange, claim, length))
-        exchange.end("receive")
+        body = await transfer.read(
+            length, partial(self._body_buffer, encoding, exchange, claim, length)
+        )
+        exchange.end_phase("receive")
         async with service.receipts.of(exchange, body) as receipt:
             if receipt.reply is not None:
                 lease.renew(receipt.refs)
                 return encoding.encode(receipt.reply)
-            order = await self._check(
+            request = await self._check(
                 check, Received(body, encoding, lease, False), claim, transfer
             )
-            total = self._memory_for(order, encoding, claim, len(body))
+            total = self._memory_for(request, encoding, claim, len(body))
             try:
-                done = await self._execute(order, encoding, exchange, transfer, claim, total)
+                done = await self._execute(request, encoding, exchange, transfer, claim, total)
             except DeadlineExceededError:
-                raise deadlines.stopped(order, self._settings.deadline_seconds) from None
-            if not order.kept:
+                raise deadlines.stopped_error(request, self._settings.deadline_seconds) from None
+            if not request.kept:
                 return cast(list[Any], done)
-            described = service.store.add(claim.key, {name: done[name] for name in order.kept})
+            described = service.store.add(claim.key, {name: done[name] for name in request.kept})
             receipt.refs = [each["ref"] for each in described.values()]
-            receipt.reply = order.arrange(done | described)
+            receipt.reply = request.arrange(done | described)
             return encoding.encode(receipt.reply)
 
     async def _check(
         self, check: Check, received: Received, claim: Claim, transfer: Transfer
-    ) -> Order:
-        """Long bodies and new graphs are checked on a thread, so that they hold up no one else."""
+    ) -> CheckedRequest:
+        """Checks the request on the event loop if that is quick, and otherwise on a thread.
+
+        Long bodies and new graphs go to the thread, so that they delay no other request.
+        """
         if not received.encoding.has_more_plain_bytes(received.body, LIGHT_BYTES):
             with suppress(NotPlannedError):
                 return check(received)
-        transfer.watch()
+        transfer.watch_for_disconnect()
         checking = partial(check, received._replace(may_plan=True))
-        return await anyio.to_thread.run_sync(checking, limiter=self._checkers[claim.key])
+        return await anyio.to_thread.run_sync(checking, limiter=self._check_limiters[claim.key])
 
-    def _memory_for(self, order: Order, encoding: Encoding, claim: Claim, body: int) -> Memory:
-        """What the order must claim. It is refused here if no wait could help it."""
-        host = max(1, claim.held.host, body) + order.decoded_bytes
-        if order.kept:
-            self._service.store.check_room(claim.key, [order.outputs[n] for n in order.kept])
-        sent = [each for name, each in order.outputs.items() if name not in order.kept]
+    def _memory_for(
+        self, request: CheckedRequest, encoding: Encoding, claim: Claim, body: int
+    ) -> Memory:
+        """Returns the memory that the request must claim, or raises if waiting could not help."""
+        host = max(1, claim.held.host, body) + request.decoded_bytes
+        if request.kept:
+            self._service.store.check_room(claim.key, [request.outputs[n] for n in request.kept])
+        sent = [each for name, each in request.outputs.items() if name not in request.kept]
         host += encoding.reply_bytes(sent, self._settings)
-        self._service.admission.check(total := Memory(host, order.device_bytes))
-        deadlines.refuse_if_hopeless(order, self._settings.deadline_seconds)
+        self._service.admission.check(total := Memory(host, request.device_bytes))
+        deadlines.refuse_if_hopeless(request, self._settings.deadline_seconds)
         return total
 
     async def _execute(
         self,
-        order: Order,
+        request: CheckedRequest,
         encoding: Encoding,
         exchange: Exchange,
         transfer: Transfer,
         claim: Claim,
         total: Memory,
     ) -> Any:
-        """Gives the outputs of an order that keeps some, and else the encoded reply."""
+        """Returns the outputs if the request keeps any, and otherwise the encoded reply."""
         service = self._service
 
         def run() -> Any:
-            exchange.end("queue")
+            exchange.end_phase("queue")
             outputs = {
-                name: (service.device.resident if name in order.kept else service.pool.array)(*each)
-                for name, each in order.outputs.items()
+                name: (service.device.resident if name in request.kept else service.pool.array)(
+                    *each
+                )
+                for name, each in request.outputs.items()
             }
-            exchange.phases |= order.run(outputs)
-            return outputs if order.kept else encoding.encode(order.arrange(outputs))
+            exchange.phases |= request.run(outputs)
+            return outputs if request.kept else encoding.encode(request.arrange(outputs))
 
         async def prepare() -> None:
-            # Claimed only now, so that jobs that wait for a worker keep none from other keys.
+            # Device memory is claimed only now, so that queued jobs keep none from other keys.
             await claim.grow(total)
             transfer.check_peer()
 
-        work = Work(run, claim.key, order.kind, order.least_seconds)
-        # Only an idle device answers at once, and then no other claim can be in the way.
+        runnable = Runnable(run, claim.key, request.timing_key, request.least_seconds)
+        # A job may run on the event loop only if it is alone. The device then answers at once, and
+        # no other claim can be in the way.
         is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
-        if is_alone and service.executor.is_brief(work):
+        if is_alone and service.executor.is_brief(runnable):
             service.admission.assign(claim, total)
-            if (done := service.executor.run_here(work)) is not None:
+            if (done := service.executor.run_on_loop(runnable)) is not None:
                 return done
-        transfer.watch()
+        transfer.watch_for_disconnect()
         await claim.grow(Memory(total.host, claim.held.device))
-        return await service.executor.run(work, prepare)
+        return await service.executor.run(runnable, prepare)
 
-    async def _buffer(
+    async def _body_buffer(
         self, encoding: Encoding, exchange: Exchange, claim: Claim, declared: int, size: int
     ) -> memoryview:
+        """Claims and returns a buffer of at least `size` bytes. `declared` is Content-Length."""
         limit, pool = encoding.request_limit(self._settings), self._service.pool
         if size > limit:
             raise TooLargeError(
                 f"a {encoding.name} request may have {limit:,} bytes; this has more"
             )
         if size > declared:
-            # A chunked body, whose length is not known. Doubling keeps the copying linear.
+            # The body is chunked, so its length is unknown. Doubling keeps the copying linear.
             size = max(size, min(limit, self._settings.max_host_bytes, 1 << size.bit_length()))
         if size > UNCLAIMED_BYTES:
-            exchange.end("receive")
+            exchange.end_phase("receive")
             await claim.grow(Memory(size), is_body=True)
-            exchange.end("queue")
-        if (buffer := pool.take_at_once(size)) is None:
+            exchange.end_phase("queue")
+        if (buffer := pool.take_if_ready(size)) is None:
             buffer = await anyio.to_thread.run_sync(pool.take, size)
         return buffer.data

@@ -1,4 +1,4 @@
-"""The routes that move tensors. They are FastAPI's, but read and write their own bodies."""
+"""Adds the routes that move tensors. FastAPI routes them, but they handle their own bodies."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from gradserve_core.errors import UnknownOpError, quote
 from gradserve_kernels.ops import OPS
+from gradserve_service.checking import RequestChecker
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.openapi import spec
-from gradserve_service.orders import Orders
 from gradserve_service.pipeline import Pipeline
 from gradserve_service.service import Service
 
@@ -20,12 +20,12 @@ Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 
 
 def add_tensor_routes(app: FastAPI, service: Service) -> None:
-    pipeline, orders = Pipeline(service), Orders(service)
+    pipeline, checker = Pipeline(service), RequestChecker(service)
     for path, check, described in [
-        ("/grad", orders.graph, spec.graph()),
-        ("/run", orders.run, spec.run()),
-        *((f"/grad/{op.name}", orders.gradient(op), spec.gradient(op)) for op in OPS),
-        ("/tensors", orders.put, spec.put()),
+        ("/grad", checker.graph, spec.graph()),
+        ("/run", checker.run, spec.run()),
+        *((f"/grad/{op.name}", checker.gradient(op), spec.gradient(op)) for op in OPS),
+        ("/tensors", checker.put, spec.put()),
     ]:
         endpoint = _endpoint(partial(pipeline.answer, check))
         app.add_api_route(path, endpoint, methods=["POST"], **described)
@@ -38,7 +38,7 @@ def add_tensor_routes(app: FastAPI, service: Service) -> None:
     @app.get("/tensors/{ref}", **spec.get())
     async def get_tensor(ref: str) -> Response:
         """Reads a resident tensor: in JSON if `Accept` asks for that, and else in msgpack."""
-        return _Handled(partial(pipeline.answer, partial(orders.get, ref)))
+        return _HandlerResponse(partial(pipeline.answer, partial(checker.get, ref)))
 
     @app.delete("/tensors/{ref}", **spec.delete())
     async def delete_tensor(ref: str, request: Request) -> None:
@@ -50,7 +50,7 @@ def add_tensor_routes(app: FastAPI, service: Service) -> None:
                 receipt.reply = "freed"
 
 
-class _Handled(Response):
+class _HandlerResponse(Response):
     """A response that reads its own request, so that bodies go straight into pooled buffers."""
 
     def __init__(self, handler: Handler) -> None:
@@ -63,6 +63,6 @@ class _Handled(Response):
 
 def _endpoint(handler: Handler) -> Callable[[], Awaitable[Response]]:
     async def endpoint() -> Response:
-        return _Handled(handler)
+        return _HandlerResponse(handler)
 
     return endpoint

@@ -16,13 +16,14 @@ import uvicorn
 
 from gradserve_service.app import create_app
 from gradserve_service.config.settings import Listening, Settings, StartError
-from gradserve_service.http.connections import accepted
+from gradserve_service.http.connections import protocol_for_new_connection
 from gradserve_service.http.exposure import check_exposure, tls_context
 from gradserve_service.logs import flush_log, log, log_as_json
 from gradserve_service.service import SWITCH_SECONDS, Service
 
 DEVICE_LOST_STATUS = 70
-# For last words: a lost device's to callers and probes, or a drained server's goodbyes.
+# Exit waits this long, so that callers and probes can hear of a lost device, or so that a drained
+# server's connections can close.
 LINGER_SECONDS = 2
 
 
@@ -42,7 +43,9 @@ def run(settings: Settings, listening: Listening) -> None:
         port=listening.port,
         uds=listening.uds or None,
         ssl_context_factory=(lambda config, default: tls) if tls else None,
-        http=partial(accepted, service.descriptors, listening.keep_alive_seconds),  # type: ignore[arg-type]
+        http=partial(
+            protocol_for_new_connection, service.descriptors, listening.keep_alive_seconds
+        ),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         timeout_keep_alive=listening.keep_alive_seconds,  # type: ignore[arg-type]
@@ -54,7 +57,7 @@ def run(settings: Settings, listening: Listening) -> None:
 
 
 class _Server(uvicorn.Server):
-    """Keeps listening while it drains, so that callers hear why they are refused."""
+    """This server keeps listening while it drains, so that callers hear why they are refused."""
 
     def __init__(self, config: uvicorn.Config, service: Service, drain_seconds: float) -> None:
         super().__init__(config)
@@ -64,10 +67,10 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self._lifecycle.is_draining:
             self._lifecycle.is_draining = self.should_exit = True
-            # On a thread, so that no stuck kernel, loop or log can put it off.
-            threading.Timer(self._drain_seconds, self._end).start()
+            # The timer has its own thread, so no stuck kernel, loop or log can delay the exit.
+            threading.Timer(self._drain_seconds, self._exit_process).start()
         elif sig == signal.SIGINT:
-            self._end()
+            self._exit_process()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:
@@ -80,7 +83,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if self._lifecycle.fault:
             await asyncio.sleep(min(LINGER_SECONDS, self._drain_seconds))
-            self._end()
+            self._exit_process()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -88,13 +91,13 @@ class _Server(uvicorn.Server):
         log.info("draining", extra={"in_flight": admission.in_flight})
         while admission.in_flight or any(c.transport.get_write_buffer_size() for c in connections):
             await asyncio.sleep(0.02)
-        # An idle peer never answers the goodbye that TLS waits for.
+        # TLS waits for the peer to confirm the close, which an idle peer never does.
         with anyio.move_on_after(LINGER_SECONDS):
             await super().shutdown(sockets)
         log.info("drained")
-        self._end()
+        self._exit_process()
 
-    def _end(self) -> NoReturn:
+    def _exit_process(self) -> NoReturn:
         flush_log()
         # An ordinary exit would wait for the threads that compile or compute.
         os._exit(DEVICE_LOST_STATUS if self._lifecycle.fault else 0)

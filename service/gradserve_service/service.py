@@ -1,4 +1,4 @@
-"""The parts of a running service, and their upkeep."""
+"""Builds the parts of a running service, and does their periodic upkeep."""
 
 import asyncio
 from dataclasses import replace
@@ -28,15 +28,16 @@ from gradserve_service.store.receipts import Receipts
 from gradserve_service.store.tensors import Store
 
 UPKEEP_SECONDS = 1
-# For the GIL. Python's 5 ms, paid each time the loop wants it back, add up in a probe's answer.
+# This is the GIL's switch interval. The event loop waits that long each time it wants the GIL back,
+# so Python's default of 5 ms would add up in the answer to a probe.
 SWITCH_SECONDS = 0.0005
-# Caches are emptied once they are this many times what was lately needed at once.
+# A cache is emptied once it holds this many times the recent peak of claimed memory.
 MOST_CACHED = 4
 
 
 class Service:
     def __init__(self, settings: Settings, sharers: int = 1) -> None:
-        """`sharers` is how many services have this machine's memory between them."""
+        """`sharers` is the number of services that share this machine's memory."""
         self._warm_dtypes = _dtypes(settings.warm)
         self.device = device = _working_device(settings.device)
         self.settings = settings = _with_budgets(settings, device, sharers)
@@ -49,7 +50,8 @@ class Service:
         self._last_trim = monotonic()
         log.info(f"Computing on {device.name} ({device.description})", extra=settings.limits)
 
-    async def keep_up(self) -> None:
+    async def maintain(self) -> None:
+        """Warms up, and then keeps expiring tensors, checking the device and trimming caches."""
         try:
             if not self.lifecycle.is_warm:
                 await asyncio.to_thread(self.warm_up)
@@ -94,6 +96,7 @@ def _dtypes(text: str) -> list[DType]:
 
 
 def _working_device(name: str) -> Device:
+    """Opens the device, and runs one small job to prove that it works."""
     try:
         device = open_device(name)
     except DeviceUnavailableError as error:
@@ -108,6 +111,7 @@ def _working_device(name: str) -> Device:
 
 
 def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
+    """Returns the settings with each memory limit that was left at 0 set from the machine."""
     quarter, free = usable_memory() // 4 // sharers, device.free_memory()
     computing = settings.max_device_bytes or (free * 4 // 5 if free else quarter)
     stored = settings.max_store_bytes or computing // 2
@@ -123,6 +127,6 @@ def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
 
 
 def _limit_blas_threads() -> None:
-    """BLAS starts a thread for each core that it sees, even under a smaller CPU quota."""
+    """Caps BLAS's threads, since it starts one per visible core even under a smaller CPU quota."""
     for library in ThreadpoolController().select(user_api="blas").lib_controllers:
         library.set_num_threads(min(library.num_threads, usable_cores()))

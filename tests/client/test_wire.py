@@ -175,7 +175,7 @@ def test_a_buffer_is_reused_only_once_no_view_of_it_is_left():
     address, view = array.ctypes.data, array[5:].view("u1").data[7:]
     del array
     gc.collect()
-    assert pool.take_at_once(MIB) is None
+    assert pool.take_if_ready(MIB) is None
     del view
     assert pool.take(MIB - 100).ctypes.data == address
 

@@ -1,1 +1,1 @@
-"""What the PyTorch, JAX and Paddle adapters share. It imports none of them."""
+"""The code that the PyTorch, JAX and Paddle adapters share. It imports no framework."""

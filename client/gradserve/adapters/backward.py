@@ -1,4 +1,4 @@
-"""Each op's backward, as one call of a client or of the kernels in process."""
+"""Computes each op's backward with one call, to a client or to the kernels in this process."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,33 +6,33 @@ from typing import Any
 import numpy as np
 
 from gradserve import registry
-from gradserve.adapters.operation import Operation
+from gradserve.adapters.op_spec import OpSpec
 from gradserve_core.dtypes import Shape
 
 
 def backward(
-    operation: Operation,
+    spec: OpSpec,
     shapes: Sequence[Shape],
     saved: Sequence[Any],
     out_grad: Any,
     wanted: Sequence[bool],
     batch: Shape = (),
 ) -> list[Any]:
-    """The gradients of the inputs that are `wanted`, whose own `shapes` are given.
+    """Returns the gradients of the inputs that are `wanted`. `shapes` has every input's shape.
 
-    `saved` has the inputs if the operation reads them, and topk's indices. Those and `out_grad` may
-    have a `batch` of leading axes, and then so do the gradients.
+    `saved` has the inputs if the op reads them, and topk's indices. Those and `out_grad` may have a
+    `batch` of leading axes, and then so do the gradients. `shapes` leaves the batch out.
     """
-    op, engine = operation.op, registry.find(operation.engine)
+    op, engine = spec.op, registry.find(spec.engine)
     if op == "graph":
-        return list(registry.find(operation.graph).backward(engine, saved, out_grad, wanted, batch))
+        return list(registry.find(spec.graph).backward(engine, saved, out_grad, wanted, batch))
     method, x_shape = getattr(engine, f"{op}_grad"), (*batch, *shapes[0])
-    axes = [len(batch) + axis for axis in operation.axes]
+    axes = [len(batch) + axis for axis in spec.axes]
     if op == "set_value":
-        return _of_assignment(method, operation.unpacked_index, shapes, out_grad, wanted, batch)
+        return _set_value_grads(method, spec.unpacked_index, shapes, out_grad, wanted, batch)
     options: dict[str, Any] = {"axis": axes[0] if op in ("cumprod", "topk") else axes}
-    options |= {} if operation.reads_inputs else {"x_shape": x_shape}
-    options |= {name: getattr(operation, name) for name in _OPTIONS.get(op, ())}
+    options |= {} if spec.reads_inputs else {"x_shape": x_shape}
+    options |= {name: getattr(spec, name) for name in _OPTIONS.get(op, ())}
     return [method(*saved, out_grad, **options)]
 
 
@@ -44,7 +44,7 @@ _OPTIONS = {
 }
 
 
-def _of_assignment(
+def _set_value_grads(
     method: Any,
     index: tuple[Any, ...],
     shapes: Sequence[Shape],
@@ -52,11 +52,11 @@ def _of_assignment(
     wanted: Sequence[bool],
     batch: Shape,
 ) -> list[Any]:
-    # The value is padded to the window's rank, so that the batch's axes line up.
+    # The value is padded to the rank of `x[index]`, so that the batch's axes line up.
     rank = np.broadcast_to(False, shapes[0])[index].ndim
     padded = ((1,) * rank + tuple(shapes[1]))[len(shapes[1]) :]
     wrt = [name for name, is_wanted in zip(("x", "value"), wanted, strict=True) if is_wanted]
-    whole = (*[slice(None)] * len(batch), *index)
-    x_grad, value_grad = method(out_grad, whole, value_shape=(*batch, *padded), wrt=wrt)
+    batched_index = (*[slice(None)] * len(batch), *index)
+    x_grad, value_grad = method(out_grad, batched_index, value_shape=(*batch, *padded), wrt=wrt)
     found = [] if x_grad is None else [x_grad]
     return found if value_grad is None else [*found, value_grad.reshape((*batch, *shapes[1]))]

@@ -1,18 +1,18 @@
-"""Each op's forward, in a few of a framework's own functions."""
+"""Computes each op's forward from a few of a framework's own functions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from gradserve.adapters.operation import Operation
+from gradserve.adapters.op_spec import OpSpec
 
 
 class Framework(ABC):
-    """Nothing here is ever differentiated."""
+    """The functions that a framework must supply. The framework never differentiates them."""
 
     @abstractmethod
     def reduce(self, op: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
-        """sum, mean, prod, amax, amin or logsumexp."""
+        """Reduces x by `op`, which is sum, mean, prod, amax, amin or logsumexp."""
 
     @abstractmethod
     def norm(self, x: Any, order: float, axes: Sequence[int], keepdim: bool) -> Any: ...
@@ -28,33 +28,33 @@ class Framework(ABC):
 
     @abstractmethod
     def assigned(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
-        """A copy of x with `x[index] = value` done. No step is negative."""
+        """Returns a copy of x after `x[index] = value`. No slice has a negative step."""
 
-    def forward(self, operation: Operation, inputs: Sequence[Any]) -> list[Any]:
-        """The result, and for topk its indices."""
-        op, x, axes, keepdim = operation.op, inputs[0], operation.axes, operation.keepdim
+    def forward(self, spec: OpSpec, inputs: Sequence[Any]) -> list[Any]:
+        """Returns the op's result, followed for topk by its indices."""
+        op, x, axes, keepdim = spec.op, inputs[0], spec.axes, spec.keepdim
         if op == "cumprod":
-            return [self._scanned(operation, x)]
+            return [self._cumprod_with_options(spec, x)]
         if op == "topk":
-            return list(self.topk(x, operation.k, axes[0], operation.largest))
+            return list(self.topk(x, spec.k, axes[0], spec.largest))
         if op == "set_value":
-            return [self._with_value(x, operation.unpacked_index, inputs[1])]
+            return [self._set_value(x, spec.unpacked_index, inputs[1])]
         if op == "p_norm":
-            return [self.norm(x, operation.porder, axes, keepdim)]
+            return [self.norm(x, spec.porder, axes, keepdim)]
         return [self.reduce(op, x, axes, keepdim)]
 
-    def _scanned(self, operation: Operation, x: Any) -> Any:
-        (axis,) = operation.axes
-        x = self.flip(x, [axis]) if operation.reverse else x
-        if operation.exclusive:
+    def _cumprod_with_options(self, spec: OpSpec, x: Any) -> Any:
+        (axis,) = spec.axes
+        x = self.flip(x, [axis]) if spec.reverse else x
+        if spec.exclusive:
             before = (slice(None),) * axis
             x = self.assigned(x, (*before, slice(1, None)), x[(*before, slice(-1))])
             x = self.assigned(x, (*before, slice(1)), 1)
         x = self.cumprod(x, axis)
-        return self.flip(x, [axis]) if operation.reverse else x
+        return self.flip(x, [axis]) if spec.reverse else x
 
-    def _with_value(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
-        """PyTorch has no negative steps, so those axes are flipped, assigned and flipped back."""
+    def _set_value(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
+        """Assigns with any steps. PyTorch has no negative ones, so those axes are flipped first."""
         entries, flipped, axis = list(index), [], 0
         for place, entry in enumerate(index):
             if entry is ...:

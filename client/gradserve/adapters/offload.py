@@ -1,4 +1,4 @@
-"""The methods of `Offload`. They are plain enough for torch.compile to trace."""
+"""The methods that every framework's `Offload` has. They are simple enough for torch.compile."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from typing import Any
 
 from gradserve import registry
 from gradserve.adapters.graphs import Argument, Function, Source
-from gradserve.adapters.operation import Operation, pack_index
+from gradserve.adapters.op_spec import OpSpec, pack_index
 from gradserve.clients import Client
 from gradserve.handles import Handle
 from gradserve_core.errors import InvalidArgumentError
@@ -18,10 +18,10 @@ class OffloadBase(ABC):
     """Each op runs its forward in the framework and its backward through gradserve.
 
     With no client the backward runs in this process, on the GPU for CUDA tensors. A pickled
-    `Offload` holds its client's API key, so save a model's weights and not the whole model.
+    `Offload` holds its client's API key, so save a model's weights and not the model object.
     """
 
-    # What `axis=()` means to the framework.
+    # This says whether the framework reads `axis=()` as all axes, or as none.
     _no_axes_mean_all = True
 
     def __init__(self, client: Client | None = None) -> None:
@@ -33,22 +33,22 @@ class OffloadBase(ABC):
         return type(self), (self._client,)
 
     @abstractmethod
-    def _apply(self, operation: Operation, *inputs: Any) -> Sequence[Any]:
-        """The operation's outputs, with its backward attached."""
+    def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
+        """Runs the op's forward, and returns its outputs with the backward attached."""
 
     @abstractmethod
-    def _like(self, x: Any, value: Any) -> Any:
-        """A number or a tensor, in x's dtype and on its device."""
+    def _cast_like(self, x: Any, value: Any) -> Any:
+        """Converts a number or a tensor to a tensor with x's dtype, on x's device."""
 
     @abstractmethod
     def _dtype_name(self, value: Any) -> str:
-        """NumPy's name for it, or "" if the value is not the framework's tensor."""
+        """Returns NumPy's name for a tensor's dtype, or "" if it is not the framework's tensor."""
 
     @abstractmethod
     def _as_int32(self, mask: Any) -> Any: ...
 
     def _traced(self, source: int, arguments: Sequence[Argument]) -> tuple[int, object]:
-        """The function's key, and what keeps it alive."""
+        """Traces a function. Returns its registry key, and an object that keeps it alive."""
         return id(function := Function(source, arguments)), function
 
     def _tensor(self, x: Any) -> Any:
@@ -58,7 +58,7 @@ class OffloadBase(ABC):
         return x
 
     def _check_holds_no_tensor(self, value: Any) -> None:
-        """One in a list would be read as a constant, and lose its gradient."""
+        """Refuses a tensor in a container, where it would be a constant and lose its gradient."""
         if isinstance(value, list | tuple | dict):
             for each in value.values() if isinstance(value, dict) else value:
                 if self._dtype_name(each):
@@ -75,25 +75,25 @@ class OffloadBase(ABC):
         self._check_holds_no_tensor(argument)
         return Argument(keyword=keyword, value=argument)
 
-    def _with_dtypes_settled(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    def _with_weak_types_resolved(self, arguments: Sequence[Any]) -> Sequence[Any]:
         return arguments
 
     def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Makes a NumPy function, as `Client.grad` takes, one differentiable call.
+        """Turns a NumPy function, such as `Client.grad` takes, into one differentiable call.
 
-        Its arguments are the framework's tensors, handles and constants. Both its forward and its
-        backward are one request.
+        Its arguments are the framework's tensors, handles and constants. Its forward and its
+        backward are one request each.
         """
         source = Source(function)
 
         def offloaded(*given: Any, **keywords: Any) -> Any:
-            arguments = self._with_dtypes_settled([*given, *keywords.values()])
+            arguments = self._with_weak_types_resolved([*given, *keywords.values()])
             names = [""] * len(given) + list(keywords)
             described = [self._described(*each) for each in zip(arguments, names, strict=True)]
             key, _alive = self._traced(id(source), described)
             pairs = [(a, b.dtype) for a, b in zip(arguments, described, strict=True) if b.dtype]
             tensors = [self._as_int32(a) if dtype == "bool" else a for a, dtype in pairs]
-            return self._apply(Operation("graph", self._engine, graph=key), *tensors)[0]
+            return self._apply(OpSpec("graph", self._engine, graph=key), *tensors)[0]
 
         return offloaded
 
@@ -106,13 +106,13 @@ class OffloadBase(ABC):
         exclusive: bool = False,
         reverse: bool = False,
     ) -> Any:
-        """Along `axis` or its synonym `dim`."""
+        """Returns the cumulative product along `axis`, or along its synonym `dim`."""
         if (axis is None) == (dim is None):
             raise InvalidArgumentError("give either axis or its synonym dim", "axis")
         x = self._tensor(x)
-        axes = _from_front(dim if axis is None else axis, x.ndim)
-        operation = Operation("cumprod", self._engine, axes, exclusive=exclusive, reverse=reverse)
-        return self._along_one_axis(operation, x)[0]
+        axes = _normalized_axes(dim if axis is None else axis, x.ndim)
+        spec = OpSpec("cumprod", self._engine, axes, exclusive=exclusive, reverse=reverse)
+        return self._along_one_axis(spec, x)[0]
 
     def sum(self, x: Any, axis: AxisOption = None, *, keepdim: bool = False) -> Any:
         return self._reduce("sum", x, axis, keepdim)
@@ -126,13 +126,13 @@ class OffloadBase(ABC):
     def max(
         self, x: Any, axis: AxisOption = None, *, keepdim: bool = False, ties: Ties = "split"
     ) -> Any:
-        """The values alone."""
+        """Returns the largest values, without their indices."""
         return self._reduce("amax", x, axis, keepdim, ties=ties)
 
     def min(
         self, x: Any, axis: AxisOption = None, *, keepdim: bool = False, ties: Ties = "split"
     ) -> Any:
-        """The values alone."""
+        """Returns the smallest values, without their indices."""
         return self._reduce("amin", x, axis, keepdim, ties=ties)
 
     amax = max
@@ -155,35 +155,35 @@ class OffloadBase(ABC):
         epsilon: float = 0.0,
         ties: Ties = "split",
     ) -> Any:
-        """`epsilon` changes only the gradient."""
+        """Returns the norm of order `porder`. `epsilon` changes only the gradient."""
         options = {"porder": float(porder), "epsilon": float(epsilon), "ties": ties}
         return self._reduce("p_norm", x, None if asvector else axis, keepdim, **options)
 
     def topk(
         self, x: Any, k: int, axis: int | None = -1, largest: bool = True, sorted: bool = True
     ) -> tuple[Any, Any]:
-        """The values and their indices, always sorted."""
+        """Returns the values and their indices. They are always sorted, whatever `sorted` is."""
         x = self._tensor(x)
-        axes = _from_front(-1 if axis is None else axis, x.ndim)
-        operation = Operation("topk", self._engine, axes, k=k, largest=largest)
-        values, indices = self._along_one_axis(operation, x)
+        axes = _normalized_axes(-1 if axis is None else axis, x.ndim)
+        spec = OpSpec("topk", self._engine, axes, k=k, largest=largest)
+        values, indices = self._along_one_axis(spec, x)
         return values, indices
 
     def set_value(self, x: Any, index: object, value: Any) -> Any:
-        """A copy of x with `x[index] = value` done. Write the index as in `np.s_[::2, 3]`."""
+        """Returns a copy of x after `x[index] = value`. Write the index as in `np.s_[::2, 3]`."""
         x = self._tensor(x)
         self._check_holds_no_tensor(value)
         packed = pack_index(index) if x.ndim else pack_index(0) + pack_index(index)
-        operation = Operation("set_value", self._engine, packed_index=packed)
-        (out,) = self._apply(operation, x if x.ndim else x.reshape((1,)), self._like(x, value))
+        spec = OpSpec("set_value", self._engine, packed_index=packed)
+        (out,) = self._apply(spec, x if x.ndim else x.reshape((1,)), self._cast_like(x, value))
         return out if x.ndim else out.reshape(())
 
-    def _along_one_axis(self, operation: Operation, x: Any) -> Sequence[Any]:
-        if len(operation.axes) != 1:
-            raise InvalidArgumentError(f"{operation.op} takes one axis", "axis")
+    def _along_one_axis(self, spec: OpSpec, x: Any) -> Sequence[Any]:
+        if len(spec.axes) != 1:
+            raise InvalidArgumentError(f"{spec.op} takes one axis", "axis")
         if x.ndim:
-            return self._apply(operation, x)
-        return [each.reshape(()) for each in self._apply(operation, x.reshape((1,)))]
+            return self._apply(spec, x)
+        return [each.reshape(()) for each in self._apply(spec, x.reshape((1,)))]
 
     def _reduce(self, op: str, x: Any, axis: AxisOption, keepdim: bool, **options: Any) -> Any:
         x = self._tensor(x)
@@ -191,16 +191,16 @@ class OffloadBase(ABC):
             raise InvalidArgumentError('ties must be "split" or "full"', "ties")
         if op not in ("sum", "mean", "prod") and "complex" in self._dtype_name(x):
             raise InvalidArgumentError(f"{op} takes no complex numbers; take abs first", "x")
-        axes = [] if axis is None else _from_front(axis, x.ndim)
+        axes = [] if axis is None else _normalized_axes(axis, x.ndim)
         if not axes and (axis is None or self._no_axes_mean_all):
             axes = list(range(x.ndim))
         if not (axes and x.ndim):
             x, axes, keepdim = x.reshape((*x.shape, 1)), [x.ndim], False
-        return self._apply(Operation(op, self._engine, axes, keepdim, **options), x)[0]
+        return self._apply(OpSpec(op, self._engine, axes, keepdim, **options), x)[0]
 
 
-def _from_front(axis: Any, rank: int) -> list[int]:
-    """A 0-d tensor has the one axis of shape [1]."""
+def _normalized_axes(axis: Any, rank: int) -> list[int]:
+    """Checks the axes and makes them non-negative. A 0-d tensor counts as having shape [1]."""
     given, count = list(axis) if isinstance(axis, list | tuple | range) else [axis], rank or 1
     axes = [operator.index(each) % count for each in given]
     if not all(-count <= each < count for each in given) or len(set(axes)) < len(axes):

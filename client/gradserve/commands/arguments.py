@@ -1,4 +1,4 @@
-"""An op's arguments as flags, read from the signature of the client's method."""
+"""Turns an op's arguments into flags, using the signature of the client's method."""
 
 import ast
 import inspect
@@ -20,7 +20,7 @@ OPS = sorted(
 
 
 def integers(text: str) -> list[int]:
-    """As in 0,2 or [0, 2]."""
+    """Parses integers that are written as 0,2 or as [0, 2]."""
     return [int(part) for part in text.strip("[]() ").replace(",", " ").split()]
 
 
@@ -30,7 +30,7 @@ def one_or_more_axes(text: str) -> int | list[int]:
 
 
 def index(text: str) -> Any:
-    """As in `::2, None, 3`. It is parsed, never evaluated."""
+    """Parses an index such as `::2, None, 3`. The text is never run as code."""
 
     def entry(node: ast.expr | None) -> Any:
         if isinstance(node, ast.Slice):
@@ -49,7 +49,7 @@ def index(text: str) -> Any:
     raise click.BadParameter(f"{text!r} is not an index such as '::2, None, 3'")
 
 
-_KINDS: dict[str, tuple[Any, str]] = {
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
     "axis": (one_or_more_axes, "An axis. A reduction takes several too, as in 0,2, or `all`."),
     "dim": (int, "A synonym of --axis."),
     "x_shape": (integers, "As in 2,3. --x will do instead."),
@@ -63,8 +63,8 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "porder": (float, "The norm's order; inf and -inf work."),
     "epsilon": (float, "Added to the norm."),
 }
-# By annotation, for an option that is not listed above.
-_PLAIN_KINDS = {int: click.INT, float: click.FLOAT, str: click.STRING, bool: click.BOOL}
+# An option that is not listed above gets its flag's type from its annotation.
+_PLAIN_TYPES = {int: click.INT, float: click.FLOAT, str: click.STRING, bool: click.BOOL}
 
 
 def _parameters(op: str) -> dict[str, inspect.Parameter]:
@@ -76,7 +76,7 @@ TENSORS = {
     name
     for op in OPS
     for name, each in _parameters(op).items()
-    if each.kind is not each.KEYWORD_ONLY and name not in _KINDS
+    if each.kind is not each.KEYWORD_ONLY and name not in _OPTION_TYPES
 }
 
 
@@ -94,8 +94,8 @@ def flags_of(op: str) -> list[click.Parameter]:
     for name in ["x"] * ("x_shape" in parameters) + list(parameters):
         if name in TENSORS:
             flags.append(tensor_flag(name, f"Unless a FILE has a tensor named {name}."))
-        elif name in _KINDS:
-            kind, about = _KINDS[name]
+        elif name in _OPTION_TYPES:
+            kind, about = _OPTION_TYPES[name]
             flags.append(
                 click.Option(
                     [flag(name)],
@@ -108,14 +108,17 @@ def flags_of(op: str) -> list[click.Parameter]:
         elif parameters[name].default is False:
             flags.append(click.Option([flag(name)], is_flag=True))
         else:
-            plain = _PLAIN_KINDS[parameters[name].annotation]
+            plain = _PLAIN_TYPES[parameters[name].annotation]
             is_required = parameters[name].default is inspect.Parameter.empty
             flags.append(click.Option([flag(name)], type=plain, required=is_required))
     return flags
 
 
-class Given:
-    """A command's flags. A tensor that has none is looked for by name in the files."""
+class GivenArguments:
+    """The arguments that a command was given.
+
+    A tensor without a flag of its own is looked up by name in `bundles`, the positional files.
+    """
 
     def __init__(self, op: str, bundles: Sequence[str], flags: dict[str, Any]) -> None:
         self._op, self._flags = op, flags
@@ -146,7 +149,7 @@ class Given:
         return files.read(source, name)
 
     def arguments(self) -> dict[str, Any]:
-        """For the client's method."""
+        """Returns the keyword arguments for the client's method."""
         arguments = {}
         for name in _parameters(self._op):
             value = self.tensor(name) if name in TENSORS else self._flags[name]

@@ -1,4 +1,4 @@
-"""The error that the manual allows each element of a gradient. `compare` holds results to it."""
+"""Computes the documented error bound of each element of a gradient, which `compare` applies."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,7 +20,11 @@ def error_bounds(
     dtype: DType,
     gradients_of: Callable[[Mapping[str, Any]], Gradients],
 ) -> dict[str, NDArray[Any]]:
-    """`eps * |exact| + (16 + 4 * sqrt(n)) * u * size + tiny`, for the float64 `arguments`."""
+    """Returns `eps * |exact| + (16 + 4 * sqrt(n)) * u * size + tiny` for each gradient.
+
+    `arguments` are in float64, and `dtype` is that of the gradient being judged. `_sizes` gives
+    `size` and `n`.
+    """
     limits = ml_dtypes.finfo(dtype.newbyteorder("="))  # type: ignore[no-untyped-call]
     eps, u = float(limits.eps), 2.0**-52 if float(limits.eps) < 1e-10 else 2.0**-23
     tiny = float(limits.smallest_subnormal if dtype.name == "float16" else limits.smallest_normal)
@@ -36,7 +40,10 @@ def _sizes(
     exact: Gradients,
     gradients_of: Callable[[Mapping[str, Any]], Gradients],
 ) -> tuple[Gradients, int]:
-    """What each element would be if none of its terms cancelled, and the length of a lane."""
+    """Returns what each element would be if none of its terms cancelled, and a lane's length.
+
+    A lane is the elements that one scan or one reduction combines.
+    """
     out_grad, axis = arguments["out_grad"], arguments.get("axis", arguments.get("dim"))
     if op == "topk":
         return {"x_grad": np.zeros(())}, 1
@@ -59,13 +66,13 @@ def _sizes(
 
 
 def _condition(op: str, arguments: Mapping[str, Any], axes: tuple[int, ...] | None) -> Any:
-    """How much the op magnifies a rounding of x."""
+    """Returns the factor by which the op magnifies a rounding error in x."""
     x, order = arguments["x"], arguments.get("porder", 2)
     if op == "logsumexp":
         return 1 + np.nan_to_num(x.max(axes, keepdims=True) - x)
     if order == 0 or math.isinf(order):
         return 1
-    # In logarithms, since the norm itself may overflow.
+    # This is computed in logarithms, since the norm itself may overflow.
     logs = np.log(abs(x))
     top = (order * logs).max(axes, keepdims=True)
     log_norm = (top + np.log(np.exp(order * logs - top).sum(axes, keepdims=True))) / order

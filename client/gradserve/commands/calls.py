@@ -1,4 +1,4 @@
-"""The commands themselves."""
+"""Defines the `info`, `grad` and `compare` commands."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ import numpy as np
 
 from gradserve.clients import Client
 from gradserve.commands import bounds, comparison, files
-from gradserve.commands.arguments import OPS, TENSORS, Given, flag, flags_of, tensor_flag
+from gradserve.commands.arguments import OPS, TENSORS, GivenArguments, flag, flags_of, tensor_flag
 from gradserve.http.destination import DEFAULT_URL, URL_VARIABLE
 from gradserve_core.errors import GradserveError, InvalidArgumentError
 
@@ -33,7 +33,7 @@ _CONNECTION = [
 
 
 class _Failure(click.ClickException):
-    # 1 is for a gradient that is past its tolerance.
+    # Exit status 1 is reserved for a gradient that is past its tolerance.
     exit_code = 2
 
 
@@ -62,7 +62,7 @@ def _grad(
     op: str, bundles: list[str], output: Path | None, url: str, tls_ca: str | None, **flags: Any
 ) -> None:
     with _connected(url, tls_ca) as client:
-        given = Given(op, bundles, flags)
+        given = GivenArguments(op, bundles, flags)
         arguments = given.arguments()
         if output is not None:
             is_pair = "value_shape" in arguments and len(set(arguments.get("wrt", "xy"))) > 1
@@ -83,7 +83,7 @@ def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags:
     with _connected(url, tls_ca) as client:
         if np.isnan([flags["max_ulps"] or 0, flags["atol"]]).any():
             raise InvalidArgumentError("--max-ulps and --atol cannot be NaN")
-        given = Given(op, bundles, flags)
+        given = GivenArguments(op, bundles, flags)
         names = ["x_grad", "value_grad"] if op == "set_value" else ["x_grad"]
         theirs = {name: a for name in names if (a := given.tensor(name, False)) is not None}
         theirs = theirs or {"x_grad": given.tensor("x_grad")}

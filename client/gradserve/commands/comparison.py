@@ -1,4 +1,4 @@
-"""How far a gradient is from the exact one, in units of the last place."""
+"""Measures how far a gradient is from the exact one, in units in the last place (ulps)."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,18 +7,18 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-# This many pass by default even where the error bound is tighter, as it is for 16-bit dtypes.
+# By default this many ulps pass even where the error bound is tighter, as for 16-bit dtypes.
 USUAL_ULPS = 4
 
 
 def widened(array: NDArray[Any]) -> NDArray[Any]:
-    """Exactly the same numbers, in which the reference keeps far more places than are judged."""
+    """Converts floats exactly to float64 or complex128, the precision of the reference."""
     kinds = {"f": "f8", "V": "f8", "c": "c16"}
     return array.astype(kinds.get(array.dtype.kind, array.dtype), copy=False)
 
 
 def ulps(theirs: NDArray[Any], exact: NDArray[Any], atol: float) -> NDArray[np.float64]:
-    """Each element's error, in the spacing of their dtype at the exact value. 0 within `atol`."""
+    """Returns each element's error in ulps of its dtype at the exact value, or 0 within `atol`."""
     theirs, exact = np.atleast_1d(theirs.astype(theirs.dtype.newbyteorder("=")), exact)
     with np.errstate(all="ignore"):
         if theirs.dtype.kind == "i":

@@ -1,4 +1,4 @@
-"""Tensors in .npy, .npz and .safetensors files. Nothing is ever unpickled."""
+"""Reads and writes tensors in .npy, .npz and .safetensors files. Nothing is ever unpickled."""
 
 import os
 import zipfile
@@ -21,7 +21,7 @@ _UNREADABLE = (OSError, ValueError, EOFError, TypeError, AttributeError, Safeten
 
 
 def split(source: str) -> tuple[Path, str | None]:
-    """A file, and the name after its colon if it is written as FILE:NAME."""
+    """Splits FILE:NAME into the path and the name. The name is None for a plain FILE."""
     for suffix in SUFFIXES:
         path, found, name = source.partition(f"{suffix}:")
         if found and not Path(source).exists():
@@ -35,7 +35,10 @@ def names_in(path: Path) -> list[str]:
 
 
 def read(source: str, role: str) -> NDArray[Any]:
-    """Without a name, a file gives its only tensor, or else the one named as the role."""
+    """Reads the tensor that `source`, a FILE or a FILE:NAME, gives for the argument `role`.
+
+    Without a NAME, it is the file's only tensor, or else the one that is named as the role.
+    """
     path, name = split(source)
     with _opened(path) as (names, get):
         if name is None:
@@ -52,7 +55,7 @@ def read(source: str, role: str) -> NDArray[Any]:
 
 
 def check_target(path: Path, count: int, dtype: DType) -> None:
-    """Called before the work is done, so that none is lost."""
+    """Raises if the output cannot be written. Call it before computing, so no result is lost."""
     if path.suffix not in SUFFIXES or (path.suffix == ".npy" and count > 1):
         kinds = " or ".join(SUFFIXES[count > 1 :])
         raise InvalidArgumentError(f"{path} must be a {kinds} file, to hold {count} tensor(s)")
@@ -65,7 +68,7 @@ def check_target(path: Path, count: int, dtype: DType) -> None:
 
 
 def write(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
-    """Writes the file whole or not at all. A link is written through, and a file keeps its mode."""
+    """Writes the file atomically. A symlink is followed, and an existing file keeps its mode."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{os.getpid()}.part{path.suffix}")
     try:
@@ -88,7 +91,7 @@ def write(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[list[str], Any]]:
-    """The names of a file's tensors, and a function that reads one."""
+    """Yields the names of a file's tensors, and a function that reads one by name."""
     if path.suffix not in SUFFIXES:
         kinds = ", ".join(SUFFIXES)
         raise InvalidArgumentError(f"{path} is none of {kinds}; pickles such as .pt are never read")

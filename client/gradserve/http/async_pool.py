@@ -1,4 +1,4 @@
-"""`AsyncClient`'s connections.
+"""Pools `AsyncClient`'s connections.
 
 httpx's own pool looks at every waiting request and every connection whenever one changes, so a
 thousand calls at once take minutes. Here each connection has a transport to itself.
@@ -16,7 +16,7 @@ MOST_CONNECTIONS = 100
 
 
 class AsyncPool:
-    """For one server and one event loop. Calls past the limit wait for a connection, in order."""
+    """Holds one event loop's connections to one server. Calls past the limit wait in order."""
 
     def __init__(self, destination: Destination) -> None:
         self._destination = destination

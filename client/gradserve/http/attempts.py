@@ -1,4 +1,4 @@
-"""The tries of one call, with no I/O, so that both clients share them."""
+"""Tracks the attempts at one call. It does no I/O, so that both clients can share it."""
 
 from collections.abc import AsyncIterator, Iterator
 
@@ -12,7 +12,10 @@ from gradserve_core.errors import GradserveError, TransportError
 
 
 class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
-    """Each `with` block is one try. If it ends quietly, another is due after `pause` seconds."""
+    """Each `with` block is one attempt, and this object is also the request's body stream.
+
+    If the block suppresses an error, the caller should try again after `pause` seconds.
+    """
 
     def __init__(
         self, call: Call, destination: Destination, retries: Retries, show_progress: bool

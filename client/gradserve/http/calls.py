@@ -1,4 +1,4 @@
-"""A request and the reading of its reply, with no I/O."""
+"""Describes a request, and decodes its reply. Nothing here does I/O."""
 
 import math
 import os
@@ -18,12 +18,12 @@ from gradserve.http.replies import decode_reply, read_reply
 from gradserve_core.errors import GradserveError, TransportError, UnknownRefError, quote
 
 _ERRORS = {error.code: error for error in GradserveError.__subclasses__()}
-# Of an answer that holds no tensors, no more than this is read.
+# At most this many bytes are read of a reply that holds no tensors.
 MOST_TEXT_BYTES = 1 << 20
-_MISREADINGS = (ValueError, LookupError, TypeError, AttributeError)
+_DECODING_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
 SMALL_BYTES = 16 * 1024
 LONGEST_RETRY_AFTER = 60
-# How a server refuses an argument, a step or a dtype that came after its release.
+# This matches a server's refusal of an argument, a step or a dtype that is newer than it is.
 _UNKNOWN_NAME = re.compile(
     r"has no argument|there is no op|has dtype '(?!b?float|int32|int64|complex)"
 )
@@ -34,7 +34,11 @@ def unique_id() -> str:
 
 
 class Call(NamedTuple):
-    """The result is what `pick` makes of a msgpack reply. Without a `pick`, the reply is JSON."""
+    """One request, and how to turn its reply into a result.
+
+    `pick` makes the result from a msgpack reply. Without a `pick`, the reply is JSON. `into` has
+    the arrays that the reply's tensors are written to, by name.
+    """
 
     method: str
     path: str
@@ -42,7 +46,7 @@ class Call(NamedTuple):
     into: Mapping[str, NDArray[Any]] = {}
     pick: Callable[[Any], object] | None = None
     session: str = ""
-    # For a call that stores or frees tensors. All its tries send the same one.
+    # A call that stores or frees tensors has this key, and sends the same one on every attempt.
     idempotency_key: str = ""
 
     @property
@@ -57,7 +61,10 @@ class Call(NamedTuple):
 
     @property
     def overwrites_its_body(self) -> bool:
-        """If so, a reply that broke off has spoilt what another try would send."""
+        """This is true if the reply is written into memory that the body may share.
+
+        A reply that breaks off has then corrupted what a retry would send.
+        """
         parts = self.body.parts if self.body else []
         return any(np.may_share_memory(a, part) for a in self.into.values() for part in parts)
 
@@ -69,17 +76,20 @@ class _Problem(msgspec.Struct):
 
 
 class Reply:
-    """Takes a response's body: fill the start of `space`, then call `filled`; or call `add`."""
+    """Decodes a response's body as it arrives.
+
+    Either write to the start of `space` and then call `filled`, or pass each chunk to `add`.
+    """
 
     def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
         self._call, self._status = call, response.status_code
-        self._headers = headers = _by_name(response.headers.raw)
+        self._headers = headers = _headers_by_name(response.headers.raw)
         self._tensors: Any = None
         self._text = bytearray()
         self._reader = None
         self._spare = self.space = memoryview(bytearray(SMALL_BYTES))
         self._has_tensors = self._status == 200 and headers.get("content-type") == wire.MSGPACK
-        self.length = _whole_number(headers.get("content-length", "")) or 0
+        self.length = _unsigned_int(headers.get("content-length", "")) or 0
         self._check_is_for(request_id)
         if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
             self._reader = read_reply(call.into)
@@ -89,7 +99,7 @@ class Reply:
         if self._reader is None:
             self._text += self.space[:count]
             if len(self._text) > MOST_TEXT_BYTES:
-                raise self._foreign()
+                raise self._unexpected_reply()
             return
         self.space = self.space[count:]
         try:
@@ -99,8 +109,8 @@ class Reply:
             self._tensors, self._reader, self.space = end.value, None, self._spare
         except GradserveError:
             raise
-        except _MISREADINGS as error:
-            raise self._foreign(repr(error)) from error
+        except _DECODING_ERRORS as error:
+            raise self._unexpected_reply(repr(error)) from error
 
     def add(self, chunk: bytes) -> None:
         rest = memoryview(chunk)
@@ -111,14 +121,14 @@ class Reply:
 
     def result(self) -> Any:
         if self._reader is not None:
-            raise self._foreign("it was cut short")
+            raise self._unexpected_reply("it was cut short")
         if self._has_tensors and self._call.pick:
             try:
                 return self._call.pick(
                     decode_reply(self._text) if self._tensors is None else self._tensors
                 )
-            except _MISREADINGS as error:
-                raise self._foreign(repr(error)) from error
+            except _DECODING_ERRORS as error:
+                raise self._unexpected_reply(repr(error)) from error
         if self._status == 204 and self._call.method == "DELETE":
             return None
         try:
@@ -126,7 +136,7 @@ class Reply:
                 return msgspec.json.decode(self._text, type=dict[str, Any])
             problem = msgspec.json.decode(self._text, type=_Problem)
         except ValueError as error:
-            raise self._foreign() from error
+            raise self._unexpected_reply() from error
         # Freeing a tensor that the server no longer has is no error.
         if problem.code == UnknownRefError.code and self._call.method == "DELETE":
             return None
@@ -135,39 +145,41 @@ class Reply:
             detail += ". This client is newer than the server, so upgrade the server"
         refusal = _ERRORS.get(problem.code, GradserveError)(detail, problem.field)
         refusal.code = problem.code
-        raise self._describe(refusal)
+        raise self._with_reply_details(refusal)
 
     @property
     def _protocol(self) -> int:
-        return _whole_number(self._headers.get("x-gradserve-protocol", "")) or 1
+        return _unsigned_int(self._headers.get("x-gradserve-protocol", "")) or 1
 
     def _check_is_for(self, request_id: str) -> None:
         """Raises if a gateway or a cache has handed over the reply to another call."""
         if (echo := self._headers.get("x-call-id")) is not None:
             if echo != request_id:
-                raise self._foreign(f"its X-Call-ID is {quote(echo)}, not this call's {request_id}")
+                raise self._unexpected_reply(
+                    f"its X-Call-ID is {quote(echo)}, not this call's {request_id}"
+                )
         # The first release echoes only X-Request-ID. A gateway's own error page need echo nothing.
         elif self._status < 300 or self._headers.get("content-type") == wire.PROBLEM:
             echo = self._headers.get("x-request-id", "" if self._has_tensors else request_id)
             if request_id not in echo:
                 why = f"its X-Request-ID is {quote(echo)}, not this call's {request_id}"
                 hint = "upgrade the server" if self._protocol == 1 else "let X-Call-ID through"
-                raise self._foreign(f"{why}; if a gateway sets that header, {hint}")
+                raise self._unexpected_reply(f"{why}; if a gateway sets that header, {hint}")
 
-    def _foreign(self, why: str = "") -> GradserveError:
+    def _unexpected_reply(self, why: str = "") -> GradserveError:
         why = why or quote(self._text[:80].decode(errors="replace"))
         detail = f"the answer, status {self._status}, is not gradserve's: {why}"
-        return self._describe(TransportError(detail))
+        return self._with_reply_details(TransportError(detail))
 
-    def _describe(self, error: GradserveError) -> GradserveError:
+    def _with_reply_details(self, error: GradserveError) -> GradserveError:
         error.status, error.request_id = self._status, self._headers.get("x-request-id")
         seconds = _seconds_to_wait(self._headers)
         error.retry_after = seconds and min(seconds, LONGEST_RETRY_AFTER)
         return error
 
 
-def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
-    """httpx's own mapping of headers would take a twentieth of a small call."""
+def _headers_by_name(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    """Maps lowercase names to values. httpx's own mapping would take 5% of a small call's time."""
     found: dict[str, str] = {}
     for raw_name, raw_value in fields:
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
@@ -175,21 +187,24 @@ def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[str, str]:
     return found
 
 
-def _whole_number(text: str) -> int | None:
+def _unsigned_int(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 20 else None
 
 
 def _is_unknown_to_server(problem: _Problem) -> bool:
-    """A client sends only the routes and names that its own release has."""
+    """Returns whether the server refused a route or a name that it does not know.
+
+    A client sends only those that its own release has, so this suggests an older server.
+    """
     is_unrouted = problem.code in ("not_found", "method_not_allowed", "unknown_op")
     return is_unrouted or bool(_UNKNOWN_NAME.search(problem.detail))
 
 
 def _seconds_to_wait(headers: Mapping[str, str]) -> int | None:
-    """Retry-After has seconds or a date. A date is read by the sender's own clock if it can be."""
+    """Reads Retry-After, as seconds or a date. A date is compared with the Date header, if any."""
     asked = headers.get("retry-after", "")
     if (then := _timestamp(asked)) is None:
-        return _whole_number(asked)
+        return _unsigned_int(asked)
     return max(0, math.ceil(then - (_timestamp(headers.get("date", "")) or time.time())))
 
 

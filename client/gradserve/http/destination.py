@@ -1,4 +1,4 @@
-"""A client's arguments, checked, and the requests that they make."""
+"""Checks a client's connection arguments, and builds HTTP requests from them."""
 
 import os
 import socket
@@ -30,11 +30,11 @@ class Destination:
         base = _base_url("http://localhost" if self.socket_path else url)
         # Gradients barely compress, so a proxy should not try.
         self._headers = [(b"Host", base.netloc), (b"Accept-Encoding", b"identity")]
-        # Or Ray would read a whole body ahead, before the server could admit or refuse it.
+        # Without this, Ray would read the entire body before the server could admit or refuse it.
         self._headers += [(b"X-Request-Disconnect-Disabled", b"?1")]
         self._headers += _authorization(api_key)
         self._extensions = {"timeout": _timeout(timeout).as_dict()}
-        # Parsing a URL anew would show in a small call's time.
+        # URLs are cached, since parsing one for each call would slow small calls.
         self._url = lru_cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         self._tls = None if tls is None else _tls_context(tls, base)
 
@@ -43,7 +43,7 @@ class Destination:
 
     @property
     def hint(self) -> str:
-        """What to add to the error if nothing answers here."""
+        """This text is added to the error when the server does not answer. It may be empty."""
         if self.name != DEFAULT_URL or os.environ.get(URL_VARIABLE, DEFAULT_URL) == DEFAULT_URL:
             return ""
         return f'; only the commands read {URL_VARIABLE}, so pass os.environ["{URL_VARIABLE}"]'
@@ -55,7 +55,7 @@ class Destination:
     def request(
         self, call: Call, request_id: str, stream: httpx.SyncByteStream | httpx.AsyncByteStream
     ) -> httpx.Request:
-        # The first finds the call in a server's log, and the second matches its reply to it.
+        # X-Request-ID finds the call in a server's log, and X-Call-ID matches the reply to it.
         ids = [(name, request_id.encode()) for name in (b"X-Request-ID", b"X-Call-ID")]
         return httpx.Request(
             call.method,
@@ -82,7 +82,7 @@ def _base_url(url: str) -> httpx.URL:
 def _authorization(api_key: str | None) -> list[tuple[bytes, bytes]]:
     if not api_key:
         return []
-    # Checked here because the HTTP library's own error would show the key.
+    # The key is checked here because the HTTP library's own error would show it.
     if not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
         detail = "api_key must be printable ASCII, with no space or newline around it"
         raise InvalidArgumentError(detail, "api_key")
@@ -93,7 +93,7 @@ def _timeout(seconds: float | None) -> httpx.Timeout:
     if seconds is not None and not 0 < seconds < 1e9:
         detail = f"timeout must be a positive number of seconds or None, not {seconds}"
         raise InvalidArgumentError(detail, "timeout")
-    # A server's deadline has the same default, and its error says more, so it gets time to come.
+    # The server's deadline has the same default and a more useful error, so wait a little longer.
     silence = seconds and seconds * 1.02
     return httpx.Timeout(silence, connect=min(CONNECT_TIMEOUT, seconds or CONNECT_TIMEOUT))
 

@@ -1,4 +1,4 @@
-"""A progress bar over one call's bytes, up and then down."""
+"""Shows a progress bar for one call: first its upload, and then its download."""
 
 from gradserve.http.calls import Call
 

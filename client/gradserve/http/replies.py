@@ -1,6 +1,6 @@
 """Reads a msgpack reply as it arrives, so that each tensor's bytes land in their final array.
 
-A reader is a generator. It yields a view for its caller to fill, again and again. In what it
+A reader is a generator. It yields one view after another for its caller to fill. In what it
 returns, each tensor's map has become an array.
 """
 
@@ -18,7 +18,7 @@ from gradserve_core.operands import check_destination
 Value = TypeVar("Value")
 Reader: TypeAlias = Generator[memoryview, None, Value]
 
-# By marker: the kind, and the format of the number or the length that follows.
+# This maps a marker byte to its kind, and to the format of the number or length that follows.
 _LONG_FORMS = {
     marker: (kind, ">" + form)
     for kind, first, forms in [
@@ -31,12 +31,12 @@ _LONG_FORMS = {
     for marker, form in enumerate(forms, first)
 }
 _SHORT_FORMS = {0xA0: "text", 0x90: "list", 0x80: "map", 0: "number"}
-# A graph's reply, its gradients, a tensor, its shape, a length.
+# The deepest nesting is a graph's reply, its gradients, a tensor, its shape, and one length.
 DEEPEST = 5
 
 
 def read_reply(into: Mapping[str, NDArray[Any]]) -> Reader[Any]:
-    """`into` has destinations for tensors, by their keys."""
+    """Returns a reader for one reply. `into` has the arrays to write tensors to, by their keys."""
     return (yield from _value(into, "", DEEPEST))
 
 
@@ -89,7 +89,7 @@ def _take(count: int) -> Reader[bytearray]:
 
 
 def decode_reply(body: bytearray) -> Any:
-    """For a small reply, which is quicker to copy than to read piece by piece."""
+    """Decodes a small reply at once, since copying it is quicker than reading it piece by piece."""
     return _with_arrays(msgspec.msgpack.decode(body))
 
 

@@ -1,4 +1,4 @@
-"""Reads one HTTP/1.1 response. http.client's header parser alone takes a tenth of a small call."""
+"""Reads one HTTP/1.1 response. http.client's header parser would take 10% of a small call."""
 
 from io import BufferedReader
 
@@ -22,7 +22,8 @@ class RawResponse:
         if self.status in (204, 304):
             # These never have a body, whatever their headers say of one.
             self._chunked, length = False, b"0"
-        # Of the body, or of the chunk in hand. None if only the connection's end will tell.
+        # This many bytes are left of the body, or of the current chunk. It is None if the body runs
+        # until the connection closes.
         self._left = 0 if self._chunked else None if length is None else _number(length)
         options = b",".join(value for name, value in self.headers if name.lower() == b"connection")
         closes = b"close" in map(bytes.strip, options.lower().split(b","))
@@ -33,7 +34,7 @@ class RawResponse:
         return self._keeps_alive and self._left == 0 and not self._chunked
 
     def readinto(self, view: memoryview) -> int:
-        """Whatever has arrived, up to the view's length. 0 at the body's end."""
+        """Reads what has arrived into the view. Returns the count, which is 0 at the body's end."""
         if self._chunked and not self._left:
             # All but the first chunk follow the line end that closes the one before.
             self._left = _number((self._line() or self._line()).partition(b";")[0], 16)

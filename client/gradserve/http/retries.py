@@ -1,6 +1,7 @@
-"""Which failed calls are tried again, and when.
+"""Decides which failed calls are retried, and when.
 
-Any call may be: most change nothing on the server, and the rest carry an idempotency key.
+Every call is safe to retry: most change nothing on the server, and the rest carry an idempotency
+key.
 """
 
 import ssl
@@ -14,10 +15,10 @@ FIRST_SECONDS = 0.25
 LONGEST_SECONDS = 8.0
 # A server that has never answered is more likely a wrong URL than one that is restarting.
 MOST_BEFORE_FIRST_ANSWER = 3
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
-_LASTING_FAULTS = (TimeoutError, httpx.TimeoutException, ssl.SSLCertVerificationError)
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
+_PERMANENT_FAULTS = (TimeoutError, httpx.TimeoutException, ssl.SSLCertVerificationError)
 
-# It has no state, so forked workers do not all come back at the same moment.
+# SystemRandom has no state to inherit, so forked workers do not all retry at the same moment.
 _random = SystemRandom()
 
 
@@ -29,24 +30,28 @@ class Retries:
         self.has_answered = False
 
     def pause(self, error: GradserveError, failures: int) -> float | None:
-        """The seconds to wait before the next try, or None if there is to be none."""
+        """Returns the seconds to wait before the next attempt, or None if the call should fail."""
         cause = error.__cause__
         is_lost = isinstance(cause, OSError | httpx.TransportError)
-        # Ray's proxies answer 500, in their own words, for a replica that has died.
-        is_proxys = isinstance(error, TransportError) and error.status == 500
-        passes = is_proxys or error.status in _PASSING_STATUSES or (is_lost and not _lasts(cause))
+        # When a replica has died, Ray's proxies answer 500 with a body that is not gradserve's.
+        is_from_proxy = isinstance(error, TransportError) and error.status == 500
+        is_transient = (
+            is_from_proxy
+            or error.status in _TRANSIENT_STATUSES
+            or (is_lost and not _is_permanent(cause))
+        )
         most = self._most if self.has_answered else min(self._most, MOST_BEFORE_FIRST_ANSWER)
-        if not passes or failures > most:
+        if not is_transient or failures > most:
             return None
         backoff = min(LONGEST_SECONDS, FIRST_SECONDS * 2.0 ** min(failures - 1, 16))
         return (error.retry_after or 0) + backoff * _random.uniform(0.5, 1)
 
 
-def _lasts(fault: BaseException | None) -> bool:
-    """httpx wraps the fault that tells."""
+def _is_permanent(fault: BaseException | None) -> bool:
+    """Returns whether a fault is not worth a retry. httpx wraps faults, so its causes count too."""
     if fault is None:
         return False
     wrapped = fault.__cause__ or (fault.args[0] if fault.args else None)
-    return isinstance(fault, _LASTING_FAULTS) or (
-        isinstance(wrapped, BaseException) and _lasts(wrapped)
+    return isinstance(fault, _PERMANENT_FAULTS) or (
+        isinstance(wrapped, BaseException) and _is_permanent(wrapped)
     )

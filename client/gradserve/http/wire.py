@@ -1,4 +1,4 @@
-"""The msgpack form of tensors, written without copying their bytes. Not public."""
+"""Writes tensors as msgpack without copying their bytes. This module is not public."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from gradserve_core.options import pack_option
 
 MSGPACK = "application/msgpack"
 PROBLEM = "application/problem+json"
-# It goes up with each release whose server can do something new. The first release sent none.
+# This goes up with each release whose server can do something new. The first release sent none.
 PROTOCOL = 2
 ALIGNMENT = 16
 MOST_TENSOR_BYTES = 2**32 - 1
@@ -31,7 +31,7 @@ def slices(parts: Iterable[bytes | bytearray | memoryview]) -> Iterator[memoryvi
 
 
 class Body:
-    """A tensor, or maps of tensors and options, as msgpack. Large tensors stay views."""
+    """Encodes a tensor, or maps of tensors and options. Large tensors stay views in `parts`."""
 
     def __init__(self, content: Any) -> None:
         self.size = 0
@@ -56,7 +56,8 @@ class Body:
         if array.nbytes > MOST_TENSOR_BYTES:
             detail = f"{name} has {array.nbytes:,} bytes; msgpack carries under 4 GiB a tensor"
             raise TooLargeError(detail, name)
-        # By hand, since a packer would copy the data: 0x84 opens a map of four, 0xc6 a long bin.
+        # This is packed by hand, since a packer would copy the data. 0x84 opens a map of four
+        # entries, and 0xc6 a bin with a 32-bit length.
         pieces = ("dtype", NAMES[array.dtype], "shape", array.shape, "pad")
         head = b"\x84" + b"".join(map(_pack, pieces))
         tail = _pack("data") + b"\xc6" + array.nbytes.to_bytes(4)

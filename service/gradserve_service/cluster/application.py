@@ -1,4 +1,4 @@
-"""The Serve application: how many replicas, on what, and how Ray treats them."""
+"""Builds the Serve application: how many replicas it has, where they run, and their limits."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def check_scaling(settings: Settings, scaling: Scaling) -> None:
 
 
 def application(settings: Settings, scaling: Scaling, may_grow: bool = True) -> Any:
-    """`may_grow` says that Ray may get more nodes, so that replicas can wait for them."""
+    """Returns the application. `may_grow` says that replicas can wait for Ray to add nodes."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(each.get("GPU", 0) for each in nodes))
     uses_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
@@ -46,7 +46,7 @@ def application(settings: Settings, scaling: Scaling, may_grow: bool = True) -> 
             "max_replicas": most,
             "target_ongoing_requests": 4,
         },
-        # More than the service takes, so that it is the one to refuse, and with its own answer.
+        # This exceeds the service's own limit, so that callers get its refusal and not Ray's.
         max_ongoing_requests=2 * settings.max_in_flight,
         max_queued_requests=settings.max_in_flight,
         health_check_period_s=1,

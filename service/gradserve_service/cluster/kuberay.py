@@ -1,4 +1,4 @@
-"""The application for a RayService, set by the same GRADSERVE_* variables as the command."""
+"""Builds the application for a RayService, from the same GRADSERVE_* variables as the command."""
 
 from typing import Any
 

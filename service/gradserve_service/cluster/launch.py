@@ -58,7 +58,7 @@ def run(settings: Settings, listening: Listening, scaling: Scaling, address: str
 
 
 def _check_ports_are_free(listening: Listening, scaling: Scaling) -> None:
-    """Ray would take most of a minute to fail on one, and may not name it."""
+    """Fails early on a port in use. Ray would take most of a minute, and may not name the port."""
     ports = {"--port": listening.port}
     if scaling.ingress == "direct":
         ports |= {name: int(os.environ.get(name, port)) for name, port in HAPROXY_PORTS.items()}

@@ -1,4 +1,4 @@
-"""One replica: the service, behind the little that Ray's way of calling it needs."""
+"""Wraps the service as one Ray Serve replica."""
 
 import math
 import os
@@ -39,7 +39,7 @@ class Replica:
                     headers = [each for each in message["headers"] if each[0] != b"x-request-id"]
                     message["headers"] = [*headers, (b"x-replica", self._name)]
                 elif self._is_proxied and "body" in message:
-                    # It is pickled on its way to the proxy, and a view cannot be.
+                    # The body is pickled on its way to the proxy, and a memoryview cannot be.
                     message["body"] = bytes(message["body"])
                 await send(message)
 

@@ -17,7 +17,11 @@ _NULLS = (Raw(b"\xc0"), Raw(b"null"))
 
 
 class RequestDecoder:
-    """Fields are first only located, so that an error has a name and a size is known in time."""
+    """Decodes the body of one route, whose arguments are those of the function `check`.
+
+    Fields are at first only located, so that an error can name its field, and so that a field's
+    size is known before it is decoded.
+    """
 
     def __init__(self, title: str, check: Callable[..., object]) -> None:
         self._title = title
@@ -30,7 +34,7 @@ class RequestDecoder:
     def decode(
         self, body: memoryview, reader: FieldReader
     ) -> tuple[dict[str, Any], dict[str, Raw]]:
-        """The options, and the tensors still to be read."""
+        """Returns the decoded options, and the tensors in their raw form."""
         options, tensors = {}, {}
         for name, raw in self._locate(body, reader.encoding).items():
             is_given = len(raw) and raw not in _NULLS
@@ -45,7 +49,7 @@ class RequestDecoder:
     def _locate(self, body: memoryview, encoding: Encoding) -> dict[str, Raw]:
         try:
             return msgspec.structs.asdict(
-                located(body, encoding, self._envelope, "map of arguments")
+                decode_shallow(body, encoding, self._envelope, "map of arguments")
             )
         except MalformedBodyError as error:
             cause = str(error.__cause__)
@@ -59,8 +63,8 @@ class RequestDecoder:
         return InvalidArgumentError(f"{self._title} has no argument {quote(name)}; {hint}", name)
 
 
-def located(body: memoryview, encoding: Encoding, kind: Any, what: str) -> Any:
-    """A whole body, as a `kind` that leaves its values raw."""
+def decode_shallow(body: memoryview, encoding: Encoding, kind: Any, what: str) -> Any:
+    """Decodes a body as `kind`, a type that leaves its values raw. Errors call it `what`."""
     try:
         return encoding.decode(body, kind)
     except UNREADABLE as error:

@@ -1,4 +1,4 @@
-"""How msgpack and JSON differ, in requests and in replies."""
+"""Describes how msgpack and JSON differ, in requests and in replies."""
 
 import codecs
 from collections.abc import Collection, Mapping
@@ -27,9 +27,9 @@ from gradserve_service.config.settings import Settings
 JSON = "application/json"
 # Decoding this many bytes of numbers holds the event loop for about a millisecond.
 LIGHT_BYTES = 4096
-# What a number of a JSON reply takes in memory: its array, and its text twice over.
+# Each number of a JSON reply takes this much memory: its array element, and its text twice.
 JSON_NUMBER_BYTES = 64
-# So many are written at a time, since msgspec holds the GIL meanwhile.
+# Only this many numbers are encoded at a time, since msgspec holds the GIL meanwhile.
 JSON_NUMBERS_AT_ONCE = 1 << 14
 # A named tensor has one colon for its name and one for each key, and its name may hold more.
 MOST_COLONS_PER_TENSOR = 16
@@ -46,19 +46,19 @@ class Encoding(Protocol):
     def request_limit(self, settings: Settings) -> int: ...
 
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
-        """Plain bytes are all but tensors' raw ones."""
+        """Returns whether the body has over `most` bytes, not counting tensors' raw bytes."""
 
     def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
-        """None if the value is no list."""
+        """Returns a reader for a list of numbers, or None if the value is not a list."""
 
     def least_entries(self, value: msgspec.Raw) -> int:
-        """A lower bound on the entries of a map of tensors, found without decoding it."""
+        """Returns a lower bound on the entries of a map of tensors, without decoding it."""
 
     def reply_bytes(self, outputs: Collection[TensorType], settings: Settings) -> int:
-        """The memory that a reply with these tensors takes. Raises if it cannot be sent."""
+        """Returns the memory that a reply with these tensors takes. Raises if it is not allowed."""
 
     def encode(self, reply: object) -> list[Any]:
-        """A tensor, or maps of tensors and plain values, in parts."""
+        """Encodes a tensor, or maps of tensors and plain values, as a list of buffers."""
 
 
 # msgspec would work out how to read a type anew on each use.
@@ -174,12 +174,13 @@ _ENCODINGS: dict[str, Encoding] = {
 
 
 def encoding_asked_for(headers: Mapping[str, str]) -> Encoding:
-    """For a request that has no body."""
+    """Chooses the reply's encoding by the Accept header, for a request that has no body."""
     accepted = headers.get("accept", "")
     return _ENCODINGS[JSON if JSON in accepted and "msgpack" not in accepted else wire.MSGPACK]
 
 
 def encoding_for(headers: Mapping[str, str]) -> Encoding:
+    """Chooses the encoding of a request and its reply by the Content-Type header."""
     if (compression := headers.get("content-encoding", "identity")) != "identity":
         raise UnsupportedMediaTypeError(f"Content-Encoding is {quote(compression)}; send it plain")
     content_type = headers.get("content-type")

@@ -27,7 +27,7 @@ from gradserve_service.codec.number_lists import NumberList
 ABSENT = Raw()
 TENSOR_LAYOUT = 'a tensor is {"dtype": "float32", "shape": [2, 3], "data": bytes or numbers}'
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
-# An option is decoded whole. A longer one would hold the GIL, and so every request, for too long.
+# An option is decoded in one call. A longer one would hold the GIL, and so every request, too long.
 MOST_OPTION_BYTES = 256 * 1024
 
 
@@ -36,17 +36,18 @@ class _TensorMap(msgspec.Struct, forbid_unknown_fields=True):
     shape: Raw = ABSENT
     data: Raw = ABSENT
     pad: Raw = ABSENT
-    # What a reply says of a ref may be sent back whole.
+    # These let a caller send back a reply's description of a resident tensor unchanged.
     ref: Raw = ABSENT
     expires_in: Raw = ABSENT
 
 
 class FieldReader:
-    """All but tensors' raw bytes become Python objects on the way, so those are limited.
+    """Reads one request's options and tensors.
 
-    A long list of numbers is not read until its memory is claimed: a stand-in of its shape and
-    dtype takes its place, and `with_lists_read` swaps that for the array. `find` gives the resident
-    tensor for a ref, and takes the field's name for its error.
+    Everything but tensors' raw bytes becomes Python objects on the way, so `limit` bounds those
+    other bytes. A long list of numbers is not read until its memory is claimed: a stand-in of its
+    shape and dtype takes its place, and `with_lists_read` swaps that for the array. `find` returns
+    the resident tensor for a ref, and takes the field's name for its error.
     """
 
     def __init__(
@@ -56,8 +57,8 @@ class FieldReader:
             raise _too_many_numbers(limit)
         self.encoding, self._find = encoding, find
         self._limit = self._left = limit
-        # Both go by the arrays' ids.
-        self.residents: set[int] = set()
+        # These two identify arrays by their `id()`.
+        self.resident_ids: set[int] = set()
         self._unread: dict[int, tuple[NDArray[Any], NumberList]] = {}
         self._array_bytes = self._workspace = self.unread_numbers = 0
 
@@ -66,12 +67,15 @@ class FieldReader:
         return self._array_bytes + self._workspace
 
     def with_lists_read(self, tensors: Mapping[str, Array]) -> Mapping[str, Array]:
-        """Lists that are not among the tensors are read too, since their faults are errors."""
+        """Returns the tensors with each stand-in replaced by the array that its list holds.
+
+        Lists that are not among the tensors are read too, so that their errors are still reported.
+        """
         arrays = {at: numbers.read().reshape(a.shape) for at, (a, numbers) in self._unread.items()}
         return {name: arrays.get(id(a), a) for name, a in tensors.items()} if arrays else tensors
 
     def entries(self, field: str, raw: Raw, most: int) -> dict[str, Raw]:
-        # Counted first, since millions of entries would take gigabytes to decode.
+        # The entries are counted first, since millions of them would take gigabytes to decode.
         if (count := self.encoding.least_entries(raw)) <= most:
             try:
                 entries: dict[str, Raw] = self.encoding.decode(raw, dict[str, Raw])
@@ -88,7 +92,10 @@ class FieldReader:
         return self._decoded(field, raw, kind, part)
 
     def tensors(self, given: Mapping[str, Raw]) -> dict[str, NDArray[Any]]:
-        """Bare numbers take the widest dtype of the typed tensors but `indices` and `out`."""
+        """Reads tensors. Bare numbers take the widest dtype among the tensors that state one.
+
+        `indices` and `out` take no part in that. Given bare, they are int64 and float64.
+        """
         tensors, bare = {}, {}
         for name, raw in given.items():
             if (form := self.encoding.form(raw)) == "map":
@@ -98,8 +105,8 @@ class FieldReader:
             else:
                 what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
                 raise InvalidArgumentError(f"{name} is {what}; {TENSOR_LAYOUT}", name)
-        lenders = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
-        shared = widest(lenders)
+        typed_dtypes = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
+        shared = widest(typed_dtypes)
         for name, raw in bare.items():
             dtype = {"indices": np.dtype("i8"), "out": np.dtype("f8")}.get(name, shared)
             tensors[name] = self._numbers(name, raw, dtype)
@@ -134,9 +141,11 @@ class FieldReader:
         is_light = self._limit - self._left <= LIGHT_BYTES
         if is_light or not (unread := self.encoding.number_list(field, raw, dtype)):
             array = self._few_numbers(field, raw, dtype)
-            array = array.reshape(_filled(field, array.shape, shape))
+            array = array.reshape(_resolved_shape(field, array.shape, shape))
         else:
-            array = np.broadcast_to(np.zeros((), dtype), _filled(field, unread.shape, shape))
+            array = np.broadcast_to(
+                np.zeros((), dtype), _resolved_shape(field, unread.shape, shape)
+            )
             self._unread[id(array)] = array, unread
             self._workspace = max(self._workspace, unread.workspace)
             self.unread_numbers += max(1, array.size)
@@ -167,7 +176,7 @@ class FieldReader:
         if has_other_dtype or shape not in (None, [*array.shape]):
             detail = f"{field}'s ref is of {NAMES[array.dtype]} {list(array.shape)}; give it alone"
             raise InvalidArgumentError(detail, field)
-        self.residents.add(id(array))
+        self.resident_ids.add(id(array))
         return array
 
 
@@ -176,8 +185,8 @@ def _too_many_numbers(limit: int, field: str | None = None) -> TooLargeError:
     return TooLargeError(detail, field)
 
 
-def _filled(field: str, found: Shape, given: list[int] | None) -> Shape:
-    """The tensor's shape, for data of shape `found`. Only flat data can fill another shape."""
+def _resolved_shape(field: str, found: Shape, given: list[int] | None) -> Shape:
+    """Returns the shape of a tensor whose data has shape `found`. Only flat data is reshaped."""
     if given is None or (wanted := check_shape(field, given)) == found:
         return found
     if math.prod(found) != math.prod(wanted) or len(found) > 1:
@@ -187,7 +196,7 @@ def _filled(field: str, found: Shape, given: list[int] | None) -> Shape:
 
 
 def _view(field: str, dtype: DType, shape: list[int], data: memoryview) -> NDArray[Any]:
-    """An array over `data`, which need not be aligned."""
+    """Returns an array that shares `data`, which need not be aligned."""
     needed = math.prod(check_shape(field, shape)) * dtype.itemsize
     if needed != len(data):
         detail = f"{field} has {len(data):,} bytes, but {NAMES[dtype]} {shape} takes {needed:,}"

@@ -1,6 +1,6 @@
 """Reads a long list of numbers into an array, a piece at a time.
 
-Decoded whole, a list takes up to a hundred times its bytes as Python objects, and holds the GIL
+Decoded at once, a list takes up to a hundred times its bytes as Python objects, and holds the GIL
 for seconds. Here its shape is found first, so that its array can be claimed before it is read.
 """
 
@@ -25,9 +25,9 @@ from gradserve_kernels.runtime.supervision import checkpoint
 
 # Reading a piece holds the GIL for a fraction of a millisecond.
 PIECE_NUMBERS, PIECE_BYTES = 1024, 8192
-# The most that a msgpack piece can have: 9 bytes for a number, and 5 for each list around it.
+# A msgpack piece has at most this many bytes: 9 for each number, and 5 for each list around it.
 WINDOW_BYTES = PIECE_NUMBERS * (9 + 5 * MAX_RANK)
-# The most that a piece takes as Python objects, for each of its bytes.
+# Each byte of a piece takes at most this many bytes once it is decoded to Python objects.
 OBJECT_BYTES = 100
 _COMMA, _OPENING, _CLOSING = b",[]"
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b",[]"))
@@ -44,7 +44,7 @@ class NumberList(ABC):
 
     @property
     def workspace(self) -> int:
-        """The bytes that reading takes beside the array."""
+        """Reading takes this many bytes in addition to the array."""
         return min(len(self._raw), WINDOW_BYTES) * OBJECT_BYTES
 
     def read(self) -> NDArray[Any]:
@@ -108,10 +108,10 @@ class MsgpackList(NumberList):
 
 
 class JsonList(NumberList):
-    """The brackets and commas give the shape. Without its brackets, the text is a flat list."""
+    """A JSON list. Its brackets and commas give the shape, and without brackets it is flat."""
 
     def _find_shape(self) -> list[int]:
-        # By depth: how many lists open there, and how many commas stand there.
+        # These count, for each depth, the lists that open there and the commas that stand there.
         lists, commas = np.zeros((2, MAX_RANK + 2), np.int64)
         for _, opening_depths, comma_depths in self._parts(8 * PIECE_BYTES):
             lists += np.bincount(opening_depths, minlength=len(lists))

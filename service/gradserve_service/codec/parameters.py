@@ -1,4 +1,4 @@
-"""A request's arguments, read from the signature of the function that checks them."""
+"""Reads a request's parameters from the signature of the function that checks them."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(check: Callable[..., object], keep: bool = True) -> dict[str, Parameter]:
-    """With `keep`, also that argument, which is the service's own."""
+    """Returns `check`'s parameters, and by default also `keep`, which the service handles."""
     parameters = inspect.signature(check).parameters
     own = {name: Parameter(each.annotation, each.default) for name, each in parameters.items()}
     return own | {"keep": Parameter(bool, False)} if keep else own

@@ -1,1 +1,1 @@
-"""What an operator can set."""
+"""The settings that an operator can change, and how they are read."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-Filled = TypeVar("Filled")
+SettingsClass = TypeVar("SettingsClass")
 
 
 class _Bytes(click.types.IntParamType):
@@ -40,7 +40,7 @@ class _Flag(click.Option):
         return None if self.name == "port" and (value or "").startswith("tcp://") else value
 
 
-def _kind(field: Field[Any]) -> Any:
+def _click_type(field: Field[Any]) -> Any:
     if field.name.endswith("_bytes"):
         return _Bytes()
     if field.name.endswith("_seconds"):
@@ -58,6 +58,8 @@ def _kind(field: Field[Any]) -> Any:
 
 
 def flags_for(*classes: Any, without: Container[str] = ()) -> Callable[[Any], Any]:
+    """Returns a decorator that gives a command a flag for each setting of these classes."""
+
     def decorate(command: Any) -> Any:
         for field in reversed(
             [
@@ -73,7 +75,7 @@ def flags_for(*classes: Any, without: Container[str] = ()) -> Callable[[Any], An
                 help=field.metadata["help"],
                 default=field.default or None,
                 is_flag=field.type is bool,
-                type=_kind(field),
+                type=_click_type(field),
                 envvar=f"GRADSERVE_{field.name.upper()}",
                 show_default=True,
                 show_envvar=True,
@@ -83,6 +85,7 @@ def flags_for(*classes: Any, without: Container[str] = ()) -> Callable[[Any], An
     return decorate
 
 
-def filled(kind: Callable[..., Filled], given: dict[str, Any]) -> Filled:
+def from_flags(kind: Callable[..., SettingsClass], given: dict[str, Any]) -> SettingsClass:
+    """Builds a settings class from the flags that were given. The rest keep their defaults."""
     names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: given[name] for name in names if given.get(name) is not None})

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gradserve_service.config.flags import filled, flags_for
+from gradserve_service.config.flags import flags_for, from_flags
 from gradserve_service.config.settings import Listening, Scaling, Settings
 
 KEYS_VARIABLE = "GRADSERVE_API_KEYS"
@@ -13,15 +13,15 @@ CLUSTER_FLAGS = flags_for(Scaling, Listening, Settings, without=("uds", "tls_cli
 
 
 def cluster_settings(given: dict[str, Any]) -> tuple[Settings, Listening, Scaling]:
-    return read_settings(given), filled(Listening, given), filled(Scaling, given)
+    return read_settings(given), from_flags(Listening, given), from_flags(Scaling, given)
 
 
 def read_settings(given: dict[str, Any]) -> Settings:
-    return filled(Settings, given | {"api_keys": _api_keys()})
+    return from_flags(Settings, given | {"api_keys": _api_keys()})
 
 
 def _api_keys() -> tuple[str, ...]:
-    """There is no flag for them, since other users can read a command line."""
+    """Reads the keys from the environment. A flag would show them to the machine's other users."""
     text = os.environ.get(KEYS_VARIABLE, "")
     keys = tuple(filter(None, map(str.strip, text.split(","))))
     if text and not keys:

@@ -1,4 +1,4 @@
-"""What an operator can set of the service, wherever it listens. Each field becomes a flag."""
+"""The settings that an operator can change. Each field with a help text becomes a flag."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,8 @@ def _setting(default: object, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
+    """These settings apply to a single server and to each replica of a cluster."""
+
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N. Only auto falls back to the CPU.")
     warm: str = _setting("float32,float64", "The dtypes to compile for at the start, or none.")
     max_request_bytes: int = _setting(2 * GIB, "The largest request body.")
@@ -45,7 +47,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Listening:
-    """Where requests come in."""
+    """These settings say where and how the service listens for requests."""
 
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: int = _setting(8000, "The port to listen on; 0 takes a free one.")
@@ -54,13 +56,13 @@ class Listening:
     tls_cert: str = _setting("", "Speak HTTPS, with this PEM certificate chain.")
     tls_key: str = _setting("", "Its private key, if that is in another file.")
     tls_client_ca: str = _setting("", "Admit only clients certified by these PEM authorities.")
-    # Longer than clients and proxies keep an idle connection, so that they are the ones to close.
+    # This is longer than clients and proxies keep an idle connection, so that they close it first.
     keep_alive_seconds: float = _setting(75.0, "Close a connection that is idle this long.")
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """What only a cluster has."""
+    """These settings apply only to a cluster."""
 
     min_replicas: int = _setting(0, "Never fewer. [default: one for each GPU, or else each node]")
     max_replicas: int = _setting(0, "Never more. [default: the same]")

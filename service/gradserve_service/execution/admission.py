@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 from gradserve_core.errors import BusyError, TooLargeError
 from gradserve_service.config.settings import Settings
 
-# A claim under this share of each budget cannot starve a large one, so it need not queue.
+# A claim under 1/SMALL_SHARE of each budget cannot starve a large one, so it need not queue.
 SMALL_SHARE = 1024
-# Small claims may pass a budget by this share of it, so that large ones never shut them out.
+# Small claims may exceed a budget by 1/OVERDRAFT_SHARE, so that large ones never shut them out.
 OVERDRAFT_SHARE = 64
-# Where there are several keys, one key's requests leave this share of each limit to the others.
+# With several API keys, one key's requests leave 1/OTHERS_SHARE of each limit to the others.
 OTHERS_SHARE = 8
 HOST, DEVICE = range(2)
 
@@ -25,16 +25,16 @@ class Memory(NamedTuple):
 
 
 class Claim:
-    """A request's place in the server, and the memory that it may use, until the block ends."""
+    """A request's slot in the server and the memory it may use, held until the `with` ends."""
 
     def __init__(self, admission: "Admission", key: int) -> None:
         self._admission, self.key = admission, key
         self.held = Memory()
 
     async def grow(self, total: Memory, is_body: bool = False) -> None:
-        """Only one of the two kinds of memory may grow at a time."""
+        """Waits until the claim holds `total`. Only one kind of memory may grow in a call."""
         if total != self.held:
-            await self._admission.grant(_Wish(self, total, is_body))
+            await self._admission.grant(_Increase(self, total, is_body))
 
     def shrink(self, total: Memory) -> None:
         self._admission.assign(self, total)
@@ -47,7 +47,9 @@ class Claim:
         self._admission.leave(self)
 
 
-class _Wish(NamedTuple):
+class _Increase(NamedTuple):
+    """An increase of a claim to `total`, which has been asked for but not yet granted."""
+
     claim: Claim
     total: Memory
     is_body: bool
@@ -62,23 +64,24 @@ class _Wish(NamedTuple):
 
 
 class Admission:
-    """For the event loop's thread.
+    """Grants claims on memory, and queues those that do not fit. Use it only on the event loop.
 
-    A request claims its body, then its reply, and then, once it has a worker, the device's memory.
-    Those that hold a body go first, since they are about to free it. Next is the key that holds
-    least, so keys take turns. A key's own requests go in order, so a large one does not starve.
+    A request claims memory for its body, then for its reply, and then, once it has a worker, on the
+    device. Requests that hold a body go first, since they are about to free it. Next comes the API
+    key that holds least, so keys take turns. A key's own requests go in order, so a large one does
+    not starve.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.budget = Memory(settings.max_host_bytes, settings.max_device_bytes)
         self.claimed = self._peak = Memory()
         self.in_flight = 0
-        # What resident tensors have of the device's budget.
+        # Resident tensors take this many bytes of the device's budget.
         self.stored = 0
         self._settings, self._is_shared = settings, len(set(settings.api_keys)) > 1
         self._in_flight_by_key = Counter[int]()
         self._claimed_by_key = defaultdict[int, Memory](Memory)
-        self._queue: dict[_Wish, asyncio.Future[bool]] = {}
+        self._queue: dict[_Increase, asyncio.Future[bool]] = {}
 
     @property
     def waiting(self) -> int:
@@ -88,7 +91,7 @@ class Admission:
         free, own = self._settings.max_in_flight - self.in_flight, self._in_flight_by_key[key]
         if free <= 0:
             raise BusyError(f"the server has {self.in_flight:,} requests in hand, its most")
-        # The more a key has, the more it must leave, so several floods still leave some room.
+        # The more slots a key has, the more it must leave free, so several floods still leave room.
         if self._is_shared and own > (OTHERS_SHARE - 1) * (free - 1):
             raise BusyError(f"the server has {own:,} of this key's requests in hand, its share")
         self.in_flight += 1
@@ -110,80 +113,89 @@ class Admission:
             detail = f"the request needs {total.device:,} bytes of device memory"
             raise BusyError(f"{detail}, but resident tensors have {self.stored:,} of the budget")
 
-    async def grant(self, wish: _Wish) -> None:
-        self.check(wish.total)
-        if self._fits(wish) and (not self._queue or self._is_small(wish.total)):
-            self.assign(wish.claim, wish.total)
+    async def grant(self, increase: _Increase) -> None:
+        self.check(increase.total)
+        if self._fits(increase) and (not self._queue or self._is_small(increase.total)):
+            self.assign(increase.claim, increase.total)
             return
         loop = asyncio.get_running_loop()
-        is_granted = self._queue[wish] = loop.create_future()
-        timer = loop.call_later(self._settings.queue_seconds, self._answer, wish, False)
+        is_granted = self._queue[increase] = loop.create_future()
+        timer = loop.call_later(self._settings.queue_seconds, self._resolve, increase, False)
         try:
             self.serve_queue()
             if not await is_granted:
                 raise BusyError("other requests have the memory that this one needs")
         finally:
             timer.cancel()
-            self._queue.pop(wish, None)
+            self._queue.pop(increase, None)
 
     def assign(self, claim: Claim, total: Memory) -> None:
+        """Sets what the claim holds, without checking that it fits."""
         by_key = self._claimed_by_key
         by_key[claim.key] = by_key[claim.key].replacing(claim.held, total)
         self.claimed, claim.held = self.claimed.replacing(claim.held, total), total
         self._peak = Memory(*map(max, self._peak, self.claimed))
 
     def take_peak(self) -> Memory:
-        """The most that was claimed at once since the last call."""
+        """Returns the most memory that was claimed at once since the last call."""
         peak, self._peak = self._peak, self.claimed
         return peak
 
     def serve_queue(self) -> None:
         # Each grant changes which key holds least, so the order is worked out anew after it.
-        while wish := self._next_to_grant():
-            self.assign(wish.claim, wish.total)
-            self._answer(wish, True)
-        # If all that hold memory are waiting for more, the last of the largest key has to give way.
-        holders = [wish for wish in self._queue if wish.claim.held.host]
-        if holders and sum(wish.claim.held.host for wish in holders) == self.claimed.host:
-            self._answer(max(reversed(holders), key=self._held_by_key), False)
+        while increase := self._next_to_grant():
+            self.assign(increase.claim, increase.total)
+            self._resolve(increase, True)
+        # If every request that holds host memory is waiting for more, none can finish. The key that
+        # holds most then has its last queued request refused.
+        holders = [increase for increase in self._queue if increase.claim.held.host]
+        if holders and sum(increase.claim.held.host for increase in holders) == self.claimed.host:
+            self._resolve(max(reversed(holders), key=self._held_by_key), False)
 
-    def _next_to_grant(self) -> _Wish | None:
-        # For each key and kind of memory, the first wish that has to wait.
-        waiting: dict[tuple[int, int], _Wish] = {}
-        for wish in sorted(self._queue, key=lambda n: (not n.adds_to_a_body, self._held_by_key(n))):
-            may_pass = wish.adds_to_a_body or self._is_small(wish.total)
-            is_behind = any(self._is_behind(wish, earlier) for earlier in waiting.values())
-            if (may_pass or not is_behind) and self._fits(wish):
-                return wish
-            waiting.setdefault((wish.claim.key, wish.kind), wish)
+    def _next_to_grant(self) -> _Increase | None:
+        # This holds the first increase that has to wait, for each key and kind of memory.
+        waiting: dict[tuple[int, int], _Increase] = {}
+        for increase in sorted(
+            self._queue, key=lambda n: (not n.adds_to_a_body, self._held_by_key(n))
+        ):
+            may_pass = increase.adds_to_a_body or self._is_small(increase.total)
+            is_behind = any(
+                self._must_wait_behind(increase, earlier) for earlier in waiting.values()
+            )
+            if (may_pass or not is_behind) and self._fits(increase):
+                return increase
+            waiting.setdefault((increase.claim.key, increase.kind), increase)
         return None
 
-    def _is_behind(self, wish: _Wish, earlier: _Wish) -> bool:
-        """A key may use what is free, unless it already holds as much as a key that waits."""
-        if wish.kind != earlier.kind:
+    def _must_wait_behind(self, increase: _Increase, earlier: _Increase) -> bool:
+        """Returns whether an increase must wait for an earlier one of the same kind of memory.
+
+        It must if both have the same key, or if its key already holds as much as the waiting key.
+        """
+        if increase.kind != earlier.kind:
             return False
-        held = self._held_by_key(wish)
-        return wish.claim.key == earlier.claim.key or held >= max(1, self._held_by_key(earlier))
+        held = self._held_by_key(increase)
+        return increase.claim.key == earlier.claim.key or held >= max(1, self._held_by_key(earlier))
 
-    def _held_by_key(self, wish: _Wish) -> int:
-        return self._claimed_by_key[wish.claim.key][wish.kind]
+    def _held_by_key(self, increase: _Increase) -> int:
+        return self._claimed_by_key[increase.claim.key][increase.kind]
 
-    def _answer(self, wish: _Wish, is_granted: bool) -> None:
-        if (answer := self._queue.pop(wish, None)) and not answer.done():
+    def _resolve(self, increase: _Increase, is_granted: bool) -> None:
+        if (answer := self._queue.pop(increase, None)) and not answer.done():
             answer.set_result(is_granted)
 
-    def _fits(self, wish: _Wish) -> bool:
-        (claim, total, is_body), kind = wish, wish.kind
+    def _fits(self, increase: _Increase) -> bool:
+        (claim, total, is_body), kind = increase, increase.kind
         budget, more = self.budget[kind], total[kind] - claim.held[kind]
         free = budget - self.claimed[kind] - more - (self.stored if kind == DEVICE else 0)
         if self._is_small(total):
             # A key that holds next to nothing gets in even if others have used up the overdraft.
-            is_modest = (self._held_by_key(wish) + more) * SMALL_SHARE <= budget
+            is_modest = (self._held_by_key(increase) + more) * SMALL_SHARE <= budget
             return is_modest or free + budget // OVERDRAFT_SHARE >= 0
         if is_body and self.claimed.host > claim.held.host:
             # Bodies that left no room for a reply would be uploaded only to be refused.
             free -= total.host // 2
-        if self._is_shared and self._held_by_key(wish) > claim.held[kind]:
+        if self._is_shared and self._held_by_key(increase) > claim.held[kind]:
             free -= budget // OTHERS_SHARE
         return free >= 0
 

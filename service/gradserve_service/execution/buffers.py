@@ -1,4 +1,4 @@
-"""Host memory for requests and replies, reused because fresh pages cost more than filling them."""
+"""Pools host memory for requests and replies, since fresh pages cost more than filling them."""
 
 import math
 import threading
@@ -18,15 +18,16 @@ SMALLEST_POOLED = 64 * 1024
 
 
 class BufferPool:
-    """Holds at most `capacity` bytes from `allocate`, lent or idle; past that, plain memory.
+    """Lends buffers from `allocate`, up to `capacity` bytes in all, and plain memory past that.
 
     A buffer comes back when the last view of it is gone, so none is reused while anything, a socket
-    included, can still read it. What it held before is still in it.
+    included, can still read it. Buffers are not cleared between uses.
     """
 
     def __init__(self, allocate: Callable[[int], Bytes], capacity: int) -> None:
         self._allocate, self._capacity, self._room = allocate, capacity, capacity
-        # Oldest first. Buffers come back from any thread, even inside the lock, so this takes none.
+        # Idle blocks are kept oldest first. No lock guards them, because a buffer may come back on
+        # any thread, even one that holds the lock.
         self._idle: dict[int, Bytes] = {}
         self._growing = threading.Lock()
 
@@ -44,12 +45,12 @@ class BufferPool:
             for key in self._idle.copy():
                 self._room += len(self._idle.pop(key, ()))
 
-    def take_at_once(self, size: int) -> Bytes | None:
-        """None if that would mean allocating, which for pinned memory is slow."""
+    def take_if_ready(self, size: int) -> Bytes | None:
+        """Returns a buffer, or None if the pool would have to grow. Pinning memory is slow."""
         if size < SMALLEST_POOLED:
             return np.empty(size, np.uint8)
-        needed, idle = _rounded(size), self._idle.copy().items()
-        # While the waste cannot matter to the budget, a larger one spares allocating another size.
+        needed, idle = _size_class(size), self._idle.copy().items()
+        # A larger block saves an allocation, so one is used while the waste is small for the pool.
         most = max(needed, min(2 * needed, self._capacity // 8 - self.lent))
         fitting = [(len(block), key) for key, block in idle if needed <= len(block) <= most]
         for _, key in sorted(fitting):
@@ -58,9 +59,9 @@ class BufferPool:
         return None
 
     def take(self, size: int) -> Bytes:
-        if (buffer := self.take_at_once(size)) is not None:
+        if (buffer := self.take_if_ready(size)) is not None:
             return buffer
-        needed = _rounded(size)
+        needed = _size_class(size)
         with self._growing:
             idle = {key: len(block) for key, block in self._idle.copy().items()}
             for key in idle if self._room + sum(idle.values()) >= needed else ():
@@ -76,18 +77,21 @@ class BufferPool:
         return self.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def _lend(self, block: Bytes, size: int) -> Bytes:
-        # Through a memoryview, so that views of the loan keep the loan alive, not just the block.
+        # The memoryview makes views of the loan keep the loan alive, and not just the block.
         loan = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(loan, self._idle.__setitem__, id(block), block)
         return loan
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames are often in cycles, and would keep buffers until the garbage collector ran."""
+    """Clears the tracebacks of an error and of the errors that led to it.
+
+    Their frames are often in cycles, and would keep buffers until the garbage collector ran.
+    """
     while error is not None:
         error.__traceback__, error = None, error.__context__
 
 
-def _rounded(size: int) -> int:
-    """Up by a sixteenth at most, so that requests of nearly one size share buffers."""
+def _size_class(size: int) -> int:
+    """Rounds a size up by at most a sixteenth, so that requests of similar sizes share buffers."""
     return size + -size % (1 << size.bit_length() - 5)

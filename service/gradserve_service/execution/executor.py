@@ -14,70 +14,81 @@ from gradserve_service.config.settings import Settings
 from gradserve_service.execution.buffers import drop_tracebacks
 from gradserve_service.execution.turns import JobSupervisor, Turns
 
-# The event loop may be held this long. A thread would add a tenth or more to such a job.
+# A job this short may run on the event loop. A thread would add a tenth or more to its time.
 BRIEF_SECONDS = 0.003
-MOST_REMEMBERED = 4096
+MOST_TIMING_KEYS = 4096
 # A job is small if its lower estimate is under this. It then takes a few milliseconds at most.
 SMALL_SECONDS = 0.0002
-# Even where one job fills the device, so that a runaway does not stop its key's other jobs.
+# Each key gets this many workers for large jobs even where one job fills the device, so that a
+# runaway job does not block the key's other jobs.
 LARGE_WORKERS = 4
 
 Queue: TypeAlias = Literal["small", "large", "compiling"]
 
 
-class Work(NamedTuple):
-    """`run` never returns None. `kind` and `least_seconds` are those of the `Order`."""
+class Runnable(NamedTuple):
+    """A function for the executor to run, with what is needed to schedule it.
+
+    `run` must never return None, which the executor uses to mean that a kernel is not compiled.
+    `key` is the API key's number. `timing_key` and `least_seconds` come from the `CheckedRequest`.
+    """
 
     run: Callable[[], Any]
     key: int
-    kind: int | None
+    timing_key: int | None
     least_seconds: float
 
 
 class Executor:
-    """For the event loop's thread.
+    """Schedules jobs on worker threads. Use it only on the event loop.
 
-    Each key has its own workers, so a key that floods the server waits behind itself alone. It has
-    three queues, so that its small jobs wait neither for its large ones nor for a compiler.
+    Each API key has its own workers, so a key that floods the server delays only itself. Each key
+    has three queues, so that its small jobs wait neither for its large ones nor for a compiler.
     """
 
     def __init__(self, settings: Settings, workers: int) -> None:
         self._deadline_seconds = settings.deadline_seconds
-        self._counts: dict[Queue, int] = {"small": workers, "large": LARGE_WORKERS, "compiling": 1}
+        self._worker_counts: dict[Queue, int] = {
+            "small": workers,
+            "large": LARGE_WORKERS,
+            "compiling": 1,
+        }
         self._workers: dict[tuple[int, Queue], asyncio.Semaphore] = {}
         self._threads = ThreadPoolExecutor(settings.max_in_flight, "gradserve-job")
         self._turns = Turns()
-        self._brief: set[int | None] = set()
+        self._brief_timing_keys: set[int | None] = set()
         self.waiting = 0
 
-    def is_brief(self, work: Work) -> bool:
-        """Whether work of this kind lately took too little time to be worth a thread."""
-        return work.kind in self._brief
+    def is_brief(self, runnable: Runnable) -> bool:
+        """Returns whether the last job with this timing key was too short to be worth a thread."""
+        return runnable.timing_key in self._brief_timing_keys
 
-    def run_here(self, work: Work) -> Any:
-        """Returns None if the work needs a kernel that is not compiled yet."""
-        return self._timed(work, self._supervisor(work))
+    def run_on_loop(self, runnable: Runnable) -> Any:
+        """Runs the job on the calling thread. Returns None if it needs an uncompiled kernel."""
+        return self._run_and_time(runnable, self._supervisor(runnable))
 
-    async def run(self, work: Work, prepare: Callable[[], Awaitable[None]]) -> Any:
-        """Awaits `prepare` once a worker is free. If this is cancelled, the job stops."""
-        supervisor = self._supervisor(work)
+    async def run(self, runnable: Runnable, prepare: Callable[[], Awaitable[None]]) -> Any:
+        """Waits for a worker, awaits `prepare`, and runs the job. Cancelling this stops the job."""
+        supervisor = self._supervisor(runnable)
         queue: Queue = "small" if supervisor.is_small else "large"
-        # A large job compiles where it is, since starting it anew could waste minutes.
+        # A large job compiles on its own worker, since restarting it could waste minutes.
         supervisor.may_compile = not supervisor.is_small
-        if (result := await self._run_in(queue, work, supervisor, prepare)) is None:
+        if (result := await self._run_in(queue, runnable, supervisor, prepare)) is None:
             supervisor.may_compile = True
-            result = await self._run_in("compiling", work, supervisor, prepare)
+            result = await self._run_in("compiling", runnable, supervisor, prepare)
         return result
 
     async def _run_in(
         self,
         queue: Queue,
-        work: Work,
+        runnable: Runnable,
         supervisor: JobSupervisor,
         prepare: Callable[[], Awaitable[None]],
     ) -> Any:
-        if (workers := self._workers.get((work.key, queue))) is None:
-            workers = self._workers[work.key, queue] = asyncio.Semaphore(self._counts[queue])
+        if (workers := self._workers.get((runnable.key, queue))) is None:
+            workers = self._workers[runnable.key, queue] = asyncio.Semaphore(
+                self._worker_counts[queue]
+            )
         self.waiting += 1
         try:
             await workers.acquire()
@@ -85,12 +96,12 @@ class Executor:
             self.waiting -= 1
         try:
             await prepare()
-            return await self._on_thread(work, supervisor)
+            return await self._on_thread(runnable, supervisor)
         finally:
             workers.release()
 
-    async def _on_thread(self, work: Work, supervisor: JobSupervisor) -> Any:
-        future = self._threads.submit(self._timed, work, supervisor)
+    async def _on_thread(self, runnable: Runnable, supervisor: JobSupervisor) -> Any:
+        future = self._threads.submit(self._run_and_time, runnable, supervisor)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -102,20 +113,20 @@ class Executor:
                 drop_tracebacks(future.exception())
             raise
 
-    def _supervisor(self, work: Work) -> JobSupervisor:
-        is_small = work.least_seconds < SMALL_SECONDS
-        return JobSupervisor(self._turns, work.key, is_small, self._deadline_seconds)
+    def _supervisor(self, runnable: Runnable) -> JobSupervisor:
+        is_small = runnable.least_seconds < SMALL_SECONDS
+        return JobSupervisor(self._turns, runnable.key, is_small, self._deadline_seconds)
 
-    def _timed(self, work: Work, supervisor: JobSupervisor) -> Any:
+    def _run_and_time(self, runnable: Runnable, supervisor: JobSupervisor) -> Any:
         start = perf_counter()
         try:
-            result = supervisor.run(work.run)
+            result = supervisor.run(runnable.run)
         except NotCompiledError:
             return None
-        if work.kind is not None and perf_counter() - start < BRIEF_SECONDS:
-            if len(self._brief) >= MOST_REMEMBERED:
-                self._brief.clear()
-            self._brief.add(work.kind)
+        if runnable.timing_key is not None and perf_counter() - start < BRIEF_SECONDS:
+            if len(self._brief_timing_keys) >= MOST_TIMING_KEYS:
+                self._brief_timing_keys.clear()
+            self._brief_timing_keys.add(runnable.timing_key)
         else:
-            self._brief.discard(work.kind)
+            self._brief_timing_keys.discard(runnable.timing_key)
         return result

@@ -1,4 +1,4 @@
-"""Shares the device among the keys that have long jobs on it, and stops jobs that must end."""
+"""Shares the device among the API keys that have long jobs on it, and stops jobs that must end."""
 
 import threading
 from collections.abc import Callable
@@ -20,19 +20,19 @@ class JobStoppedError(Exception):
 
 
 class Turns:
-    """Keys get equal time, however many jobs each has. Any thread may call this.
+    """Gives each key equal time, however many jobs it has. Any thread may use it.
 
-    A turn ends by the clock and nothing is held meanwhile, so a job that is stuck blocks no other.
+    A turn ends by the clock and no lock is held during it, so a stuck job blocks no other.
     """
 
     def __init__(self) -> None:
-        # Each key's jobs. It is the first key's turn.
+        # This maps each key to its jobs. The first key in it has the turn.
         self._line: dict[int, set[object]] = {}
         self._turn_ends = 0.0
         self._changed = threading.Condition()
 
     def take(self, key: int, job: object) -> bool:
-        """Whether it is the key's turn. If it is not, this first waits for the turn to pass on."""
+        """Returns whether it is the key's turn. If not, it first waits for the turn to pass on."""
         with self._changed:
             self._line.setdefault(key, set()).add(job)
             if len(self._line) > 1 and monotonic() >= self._turn_ends:
@@ -58,7 +58,7 @@ class Turns:
 
 
 class JobSupervisor:
-    """Holds one job to its deadline and to its key's turns, at each of its kernels' checkpoints."""
+    """Enforces one job's deadline and its key's turns, at each checkpoint of its kernels."""
 
     def __init__(self, turns: Turns, key: int, is_small: bool, deadline_seconds: float) -> None:
         self._turns, self._key, self._seconds = turns, key, deadline_seconds

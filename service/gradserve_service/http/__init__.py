@@ -1,1 +1,1 @@
-"""Connections, keys and errors, as HTTP has them."""
+"""The HTTP layer: connections, API keys, transfers of bodies, and error replies."""

@@ -1,4 +1,4 @@
-"""API keys."""
+"""Checks API keys, and says which paths need none."""
 
 import hmac
 from collections.abc import Iterable
@@ -16,11 +16,11 @@ def is_open(path: str) -> bool:
 
 class Keys:
     def __init__(self, keys: Iterable[str]) -> None:
-        # Digests all have one length, so comparing them does not even tell a key's.
+        # Digests all have one length, so comparing them does not even leak a key's length.
         self._digests = [sha256(key.encode()).digest() for key in keys]
 
     def identify(self, authorization: str | None) -> int:
-        """The key's place in the list, from 1. Where no keys are set, everyone is 0."""
+        """Returns the key's position in the list, from 1, or 0 if the server has no keys."""
         if not self._digests:
             return 0
         scheme, _, key = (authorization or "").partition(" ")

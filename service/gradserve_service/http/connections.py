@@ -1,7 +1,7 @@
-"""uvicorn's HTTP connection, with what it lacks for long bodies and for idle or silent peers.
+"""Extends uvicorn's HTTP connection to handle long bodies and idle or silent peers.
 
-By itself uvicorn copies each piece of a body four times, and pauses the socket after each. It
-waits for a request's head, or for a peer to read, however long that takes.
+By itself uvicorn copies each piece of a body four times, and pauses the socket after each. It also
+waits without limit for a request's head, or for a peer to read.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gradserve_service.http.descriptors import DescriptorReserve, Refusal
 
-# Shared, since each read is parsed before the next one starts.
+# All connections share this buffer, since each read is parsed before the next one starts.
 _SCRATCH = memoryview(bytearray(128 * 1024))
 LONGEST_HEAD = 64 * 1024
 # POLLRDHUP, which reports a clean close, is Linux-only. Poll always reports resets.
@@ -22,14 +22,17 @@ _HANG_UP = getattr(select, "POLLRDHUP", 0)
 
 
 class _Http(HttpToolsProtocol):
-    # Since the last piece of a body. uvicorn keeps heads and trailers of any length.
+    # This counts the bytes since the last piece of a body, so that heads and trailers can be
+    # limited. uvicorn would keep them at any length.
     head_bytes = 0
+    # This says whether a reply has made progress since the last idle check.
     has_advanced = True
 
     def data_received(self, data: bytes) -> None:
-        """Ignores an offer to switch protocols, as Java and `curl --http2` make.
+        """Parses the data, but ignores an offer to switch protocols, as Java and curl make.
 
-        The parser stops at such a head and would skip its body, so it gets the head again, plain.
+        The parser stops at such a head and would skip its body, so it is given the head again
+        without the Upgrade header. curl makes the offer under `--http2`.
         """
         self._unset_keepalive_if_required()
         while True:
@@ -78,7 +81,7 @@ class _Http(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
 
 
-class _HeadHolder:
+class _HeadJoiningTransport:
     """Stands in for a transport, so that a reply's head and body leave in one system call."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
@@ -93,22 +96,26 @@ class _HeadHolder:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """It holds uvicorn's protocol, because uvloop lends no buffers to a subclass of that."""
+    """Reads a socket straight into a request's buffer, and closes idle connections.
+
+    It wraps uvicorn's protocol, because uvloop would not use the buffers of a subclass of that.
+    """
 
     def __init__(self, idle_seconds: float, app_state: dict[str, Any], **arguments: Any) -> None:
         self._http = _Http(app_state={**app_state, "connection": self}, **arguments)
         self._idle_seconds = idle_seconds
-        self._rest: memoryview | None = None
+        self._diverted: memoryview | None = None
 
     @staticmethod
     def of(scope: Scope) -> "Connection | None":
-        """None under another server."""
+        """Returns the request's connection, or None if another server, such as Ray's, took it."""
         connection: Connection | None = scope.get("state", {}).get("connection")
         return connection
 
     @property
     def unfilled(self) -> int:
-        return len(self._rest or ())
+        """This many bytes of a diverted body have yet to arrive."""
+        return len(self._diverted or ())
 
     @property
     def is_lost(self) -> bool:
@@ -116,7 +123,7 @@ class Connection(asyncio.BufferedProtocol):
 
     @property
     def has_hung_up(self) -> bool:
-        """Even if there is a body in front of the hang-up that nothing has read yet."""
+        """This is true once the peer has closed, even if some of its body is still unread."""
         if self.is_lost:
             return True
         watch = select.poll()
@@ -124,43 +131,49 @@ class Connection(asyncio.BufferedProtocol):
         return bool(watch.poll(0))
 
     def divert(self, rest: memoryview) -> None:
-        """Has the body's rest, exactly that long, land in `rest`. `receive` then tells its end."""
-        self._rest = rest
+        """Reads the rest of the body straight into `rest`, which must have exactly its length.
+
+        The request's ASGI `receive` then reports the end of the body.
+        """
+        self._diverted = rest
 
     def join_head_and_body(self) -> None:
-        """For a reply whose body will come as one message that is not empty."""
-        # If further requests wait on this connection, `cycle` is the last one's.
+        """Holds the reply's head back to go out with its body, which must be one non-empty send."""
+        # If pipelined requests wait on this connection, `cycle` belongs to the last of them.
         if not self._http.pipeline:
-            self._http.cycle.transport = _HeadHolder(self._http.transport)  # type: ignore[assignment]
+            self._http.cycle.transport = _HeadJoiningTransport(self._http.transport)  # type: ignore[assignment]
 
     def abandon_body(self) -> None:
-        """If one is being diverted, the parser has lost count, and the connection must close."""
-        self._rest = None
+        """Stops diverting a body. If one was unfinished, the connection must then close.
+
+        The parser never saw the diverted bytes, so it has lost its place in the stream.
+        """
+        self._diverted = None
 
     def abort(self) -> None:
-        """Closing would wait for the peer to read what is queued."""
+        """Drops the connection now. Closing would wait for the peer to read what is queued."""
         self._http.transport.abort()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._rest or _SCRATCH
+        return self._diverted or _SCRATCH
 
     def buffer_updated(self, nbytes: int) -> None:
         http = self._http
-        if self._rest is None:
+        if self._diverted is None:
             http.head_bytes += nbytes
             http.data_received(_SCRATCH[:nbytes])  # type: ignore[arg-type]
             if http.head_bytes > LONGEST_HEAD and not http.transport.is_closing():
                 http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
             return
-        self._rest = self._rest[nbytes:] or None
-        if self._rest is None:
+        self._diverted = self._diverted[nbytes:] or None
+        if self._diverted is None:
             # The old parser is still waiting for the bytes that went past it.
             http.renew_parser()
             http.on_message_complete()
 
     def connection_made(self, transport: Any) -> None:
         self._http.connection_made(transport)
-        self._look()
+        self._abort_if_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -174,13 +187,15 @@ class Connection(asyncio.BufferedProtocol):
         self._http.has_advanced = True
         self._http.resume_writing()
 
-    def _look(self) -> None:
+    def _abort_if_idle(self) -> None:
         if self._http.awaits_peer and not self._http.has_advanced:
             self.abort()
         self._http.has_advanced = False
-        self._timer = self._http.loop.call_later(self._idle_seconds, self._look)
+        self._timer = self._http.loop.call_later(self._idle_seconds, self._abort_if_idle)
 
 
-def accepted(descriptors: DescriptorReserve, *given: Any, **named: Any) -> asyncio.BaseProtocol:
-    """The protocol for a connection that has just been accepted."""
+def protocol_for_new_connection(
+    descriptors: DescriptorReserve, *given: Any, **named: Any
+) -> asyncio.BaseProtocol:
+    """Returns a `Connection`, or a `Refusal` if the process is short of file descriptors."""
     return Connection(*given, **named) if descriptors.has_room() else Refusal(descriptors)

@@ -22,7 +22,7 @@ LOG_SECONDS = 1
 
 
 class DescriptorReserve:
-    """For the event loop's thread."""
+    """Holds spare file descriptors open. Use it only on the event loop."""
 
     def __init__(self) -> None:
         self._held: list[int] = []
@@ -30,7 +30,7 @@ class DescriptorReserve:
         self.lingering = 0
 
     def has_room(self) -> bool:
-        """If there is none, the reserve is given up until there is."""
+        """Returns whether descriptors are free. While none are, the reserve is released."""
         try:
             while len(self._held) < RESERVED + SPARE:
                 self._held.append(os.dup(self._held[0]) if self._held else os.open(os.devnull, 0))
@@ -42,9 +42,12 @@ class DescriptorReserve:
         return True
 
     def explains(self, error: BaseException) -> bool:
-        """Whether a request may have failed for want of descriptors. Libraries wrap that error."""
-        is_named = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
-        return not self.has_room() or is_named
+        """Returns whether a request may have failed for lack of file descriptors.
+
+        Libraries wrap that error in their own, so any failure during a shortage counts.
+        """
+        has_its_errno = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+        return not self.has_room() or has_its_errno
 
     def _keep(self, count: int) -> None:
         while len(self._held) > count:

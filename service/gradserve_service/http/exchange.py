@@ -1,4 +1,4 @@
-"""One request and its reply: its id, its phases, and what the log and the metrics say of it."""
+"""Tracks one request and its reply: the id, the timed phases, and what is logged and counted."""
 
 import os
 from time import perf_counter
@@ -19,9 +19,9 @@ class Exchange:
         # A gateway may add an id of its own after the caller's.
         given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
         self.request_id = given[:LONGEST_ID].decode("latin-1") or os.urandom(16).hex()
-        # Which API key it came with; see `Keys.identify`.
+        # This is the number of the request's API key; see `Keys.identify`.
         self.key = 0
-        # From fixed tables, unlike the path, so that it can be a metric's label.
+        # Unlike the path, the route's name comes from a fixed set, so it can label a metric.
         self.route = "other"
         self.status, self.code = 0, "ok"
         self.received = self.sent = 0
@@ -32,7 +32,8 @@ class Exchange:
     def seconds(self) -> float:
         return perf_counter() - self._start
 
-    def end(self, phase: str) -> None:
+    def end_phase(self, phase: str) -> None:
+        """Adds the time since the previous phase ended to this phase."""
         now = perf_counter()
         self.phases[phase], self._last = self.phases.get(phase, 0) + now - self._last, now
 

@@ -1,4 +1,4 @@
-"""Shares the event loop's time among keys.
+"""Shares the event loop's time among API keys.
 
 Each pass of the loop serves every socket that is ready, but accepts only one new connection. If one
 key had hundreds of requests served in a pass, it would take a tenth of a second. Another key's
@@ -13,13 +13,16 @@ BYTES_PER_PASS = 512 * 1024
 
 
 class LoopTurns:
-    """A pass of an idle loop takes microseconds, so slow transfers hold up none that come later."""
+    """Spaces out each key's transfers by passes of the event loop.
+
+    A pass of an idle loop takes microseconds, so a slow transfer does not delay later ones.
+    """
 
     def __init__(self) -> None:
         self._locks = defaultdict[int, asyncio.Lock](asyncio.Lock)
 
     async def take(self, key: int, size: int) -> None:
-        """Returns when the key may start a transfer of that size. Its next one waits for this."""
+        """Waits until the key may start a transfer. A larger `size` delays its next one more."""
         await (lock := self._locks[key]).acquire()
         _release_after(1 + size // BYTES_PER_PASS, lock)
 

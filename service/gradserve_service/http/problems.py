@@ -1,4 +1,4 @@
-"""Errors as RFC 9457 problem documents."""
+"""Turns errors into RFC 9457 problem documents."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -42,7 +42,7 @@ class _UnroutedError(GradserveError):
 
 
 async def refuse_unrouted(request: Request, exception: Exception) -> NoReturn:
-    """FastAPI's handler for the errors of its own routing."""
+    """Turns FastAPI's own routing errors, such as 404 and 405, into gradserve's errors."""
     assert isinstance(exception, HTTPException)
     # Starlette names only the methods of the first route that has this path.
     routes = [each for each in request.app.routes if each.matches(request.scope)[0] != Match.NONE]

@@ -13,15 +13,16 @@ from gradserve_core.errors import MalformedBodyError, StalledError
 from gradserve_service.http.connections import Connection
 from gradserve_service.http.exchange import Exchange
 
-# A socket queues up to 64 KiB without a pause. As a copy, that keeps no reply's buffer alive.
+# The last bytes of a reply are sent as a copy. A socket queues up to 64 KiB without pausing, and a
+# view in that queue would keep the reply's buffer alive.
 COPIED_TAIL = 128 * 1024
-LOOK_SECONDS = 0.1
-# A transfer must move this share of itself in each stall's time, which bounds how long it lasts.
+CHECK_SECONDS = 0.1
+# A transfer must move 1/LEAST_SHARE of its bytes every `stall_seconds`, which bounds its time.
 LEAST_SHARE = 64
 
 
 class Transfer:
-    """If the client stalls or drops, this block is cancelled, and raises for the cause."""
+    """Cancels its `with` block if the client stalls or leaves, and raises the matching error."""
 
     def __init__(self, exchange: Exchange, stall_seconds: float) -> None:
         self._exchange, self._stall_seconds = exchange, stall_seconds
@@ -33,7 +34,9 @@ class Transfer:
 
     def __enter__(self) -> Self:
         self._scope.__enter__()
-        self._timer = self._loop.call_later(LOOK_SECONDS, self._look, 0, self._loop.time())
+        self._timer = self._loop.call_later(
+            CHECK_SECONDS, self._check_progress, 0, self._loop.time()
+        )
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -54,7 +57,10 @@ class Transfer:
     async def read(
         self, length: int, buffer_for: Callable[[int], Awaitable[memoryview]]
     ) -> memoryview:
-        """`length` is 0 for a chunked body. `buffer_for` may give more than it is asked for."""
+        """Reads the body into a buffer from `buffer_for`, which may give more than is asked for.
+
+        `length` is 0 for a chunked body.
+        """
         self._size = length
         buffer, filled, has_more = await buffer_for(length), 0, True
         while has_more:
@@ -79,11 +85,11 @@ class Transfer:
             raise MalformedBodyError("the body is missing; send HTTP/1.1 with no Upgrade header")
         return buffer[:filled]
 
-    def watch(self) -> None:
-        """Once the body is read: from now on, notice at once if the client leaves."""
+    def watch_for_disconnect(self) -> None:
+        """Starts to notice at once if the client leaves. Call it only after the body is read."""
         if self._watcher is None:
             self._watcher = asyncio.ensure_future(self._exchange.receive())
-            self._watcher.add_done_callback(self._on_leaving)
+            self._watcher.add_done_callback(self._on_disconnect)
 
     def check_peer(self) -> None:
         if self._connection and self._connection.has_hung_up:
@@ -116,20 +122,23 @@ class Transfer:
         ):
             raise ClientDisconnect
 
-    def _on_leaving(self, watcher: object) -> None:
+    def _on_disconnect(self, watcher: object) -> None:
         self._scope.cancel()
 
     def _stop_watching(self) -> None:
         if self._watcher is not None:
-            self._watcher.remove_done_callback(self._on_leaving)
+            self._watcher.remove_done_callback(self._on_disconnect)
             self._watcher.cancel()
 
     @property
     def _least_bytes(self) -> int:
         return max(wire.SLICE_BYTES, self._size // LEAST_SHARE)
 
-    def _look(self, mark: int, since: float) -> None:
-        """The client was last seen to keep up at `since`, when `mark` bytes had moved."""
+    def _check_progress(self, mark: int, since: float) -> None:
+        """Cancels the transfer if the client has stalled or left, and schedules the next check.
+
+        The client was last seen to keep up at the time `since`, when `mark` bytes had moved.
+        """
         connection, now = self._connection, self._loop.time()
         moved = self._exchange.received + self._exchange.sent
         moved -= connection.unfilled if connection else 0
@@ -138,4 +147,4 @@ class Transfer:
         self._has_stalled = self._has_stalled or now - since > self._stall_seconds
         if self._has_stalled or (connection and connection.has_hung_up):
             self._scope.cancel()
-        self._timer = self._loop.call_later(LOOK_SECONDS, self._look, mark, since)
+        self._timer = self._loop.call_later(CHECK_SECONDS, self._check_progress, mark, since)

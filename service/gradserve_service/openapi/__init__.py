@@ -1,1 +1,1 @@
-"""The OpenAPI document."""
+"""Builds the OpenAPI document."""

@@ -1,4 +1,4 @@
-"""The graphs that /docs offers to run."""
+"""The example graphs that the /docs page offers to run."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""JSON Schemas of what the routes take and give."""
+"""Builds the JSON Schemas of the routes' requests and replies."""
 
 import inspect
 from collections.abc import Mapping
@@ -40,17 +40,18 @@ _OPERAND = [{"type": "string"}, {"type": "number"}]
 
 
 def arguments(parameters: Mapping[str, Parameter], **own: Schema) -> Schema:
-    """`own` has the schemas that a signature cannot tell."""
+    """Returns the schema of a map of arguments. `own` has those that a signature cannot give."""
     derived = {name: _argument(each) for name, each in parameters.items() if name not in own}
     required = [*own, *(name for name in derived if parameters[name].required)]
     return record(own | derived, *required)
 
 
 def shared() -> dict[str, Schema]:
+    """Returns the schemas that others refer to by name."""
     numbers = [{"type": "number"}, {"enum": list(NON_FINITE)}]
     raw_bytes = {"type": "string", "format": "binary", "description": "msgpack's bin."}
     shape = {"type": "array", "items": {"type": "integer", "minimum": 0}, "maxItems": MAX_RANK}
-    outline: dict[str, Schema] = {"dtype": {"enum": list(SPELLINGS)}, "shape": shape}
+    tensor_type: dict[str, Schema] = {"dtype": {"enum": list(SPELLINGS)}, "shape": shape}
     steps = [
         arguments(parameters_of(step, keep=False), name={"type": "string"}, op={"const": op})
         | {"title": op}
@@ -64,12 +65,12 @@ def shared() -> dict[str, Schema]:
             "anyOf": [*numbers, {"type": "array", "items": named("Numbers")}],
         },
         "Tensor": record(
-            outline | {"data": {"anyOf": [named("Numbers"), raw_bytes]}, "pad": {}},
+            tensor_type | {"data": {"anyOf": [named("Numbers"), raw_bytes]}, "pad": {}},
             *("dtype", "data"),
             description="Little-endian and in C order. Bytes need `shape`; `pad` is ignored.",
         ),
         "Ref": record(
-            {"ref": {"type": "string"}, **outline, "expires_in": {"type": "number"}},
+            {"ref": {"type": "string"}, **tensor_type, "expires_in": {"type": "number"}},
             "ref",
             description="A resident tensor. Each use gives it `expires_in` seconds anew.",
         ),

@@ -30,10 +30,10 @@ and `/tensors` keeps tensors on the server. Open one below and press Execute to 
 Send one random `X-Session-ID` with all requests that make or use refs: a cluster routes by it.
 """
 UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
-_OF_REFS = (errors.UnauthorizedError, errors.UnknownRefError)
-_OF_JOBS = (errors.TooLargeError, errors.InvalidArgumentError, errors.DeadlineExceededError)
-_OF_TRANSFERS = (*_OF_REFS, *_OF_JOBS, *UNAVAILABLE)
-_OF_BODIES = (
+_REF_ERRORS = (errors.UnauthorizedError, errors.UnknownRefError)
+_JOB_ERRORS = (errors.TooLargeError, errors.InvalidArgumentError, errors.DeadlineExceededError)
+_TRANSFER_ERRORS = (*_REF_ERRORS, *_JOB_ERRORS, *UNAVAILABLE)
+_BODY_ERRORS = (
     errors.MalformedBodyError,
     errors.StalledError,
     errors.UnsupportedMediaTypeError,
@@ -97,7 +97,7 @@ def put() -> dict[str, Any]:
 
 
 def get() -> dict[str, Any]:
-    responses = {200: _success(named("Tensor")), **problems(*_OF_TRANSFERS)}
+    responses = {200: _success(named("Tensor")), **problems(*_TRANSFER_ERRORS)}
     return {"tags": ["tensors"], "responses": responses}
 
 
@@ -105,13 +105,13 @@ def delete() -> dict[str, Any]:
     return {
         "tags": ["tensors"],
         "status_code": 204,
-        "responses": problems(*_OF_REFS, errors.InvalidArgumentError),
+        "responses": problems(*_REF_ERRORS, errors.InvalidArgumentError),
         "openapi_extra": {"parameters": [_IDEMPOTENCY_KEY]},
     }
 
 
 def problems(*kinds: type[errors.GradserveError]) -> dict[int | str, Schema]:
-    """The responses that stand for these errors."""
+    """Returns the OpenAPI responses for these errors, one for each status."""
     return {
         status: {
             "description": " ".join(
@@ -124,7 +124,10 @@ def problems(*kinds: type[errors.GradserveError]) -> dict[int | str, Schema]:
 
 
 def add_shared_parts(app: FastAPI) -> None:
-    """Call it once all routes stand: FastAPI keeps the document that it makes here."""
+    """Adds the shared schemas and the security scheme to the app's OpenAPI document.
+
+    Call it after all routes are added, because FastAPI caches the document that it makes here.
+    """
     document = app.openapi()
     key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
     document["components"]["securitySchemes"] = {"key": key}
@@ -139,7 +142,7 @@ def _post(name: str, tag: str, request: Schema, example: object, reply: Schema) 
     return {
         "name": name,
         "tags": [tag],
-        "responses": {200: _success(reply), **problems(*_OF_TRANSFERS, *_OF_BODIES)},
+        "responses": {200: _success(reply), **problems(*_TRANSFER_ERRORS, *_BODY_ERRORS)},
         "openapi_extra": {
             "parameters": [_IDEMPOTENCY_KEY],
             "requestBody": {"required": True, "content": content},

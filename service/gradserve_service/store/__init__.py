@@ -1,1 +1,1 @@
-"""What the server keeps between requests."""
+"""The state that the server keeps between requests: resident tensors and receipts."""

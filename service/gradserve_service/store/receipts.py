@@ -18,14 +18,17 @@ from gradserve_core.errors import InvalidArgumentError
 from gradserve_service.http.exchange import LONGEST_ID, Exchange
 
 HEADER = "Idempotency-Key"
-# Each API key's receipts may name this many tensors between them. Past that, its oldest go.
+# One API key's receipts may name this many tensors in all. Past that, its oldest are dropped.
 MOST_TENSORS = 65536
 # Hashing a body this long takes as long as handing it to a thread.
 HASHED_ON_THE_LOOP = 1 << 20
 
 
 class Receipt:
-    """`reply` is None until the request has taken effect. `refs` are the tensors that it made."""
+    """The outcome of a request that stores or frees tensors.
+
+    `reply` is None until the request has taken effect. `refs` name the tensors that it made.
+    """
 
     def __init__(self, request: object = None) -> None:
         self.request = request
@@ -34,11 +37,11 @@ class Receipt:
 
 
 class Receipts:
-    """For the event loop's thread. One API key never sees another's receipts."""
+    """Keeps each API key's receipts apart from the others'. Use it only on the event loop."""
 
     def __init__(self, seconds: float) -> None:
         self._by_key: defaultdict[int, TTLCache[str, Receipt]] = defaultdict(
-            lambda: TTLCache(MOST_TENSORS, seconds, getsizeof=_weight)
+            lambda: TTLCache(MOST_TENSORS, seconds, getsizeof=_cache_size)
         )
         self._running: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -67,7 +70,7 @@ class Receipts:
             kept.expire()
 
 
-def _weight(receipt: Receipt) -> int:
+def _cache_size(receipt: Receipt) -> int:
     return min(max(1, len(receipt.refs)), MOST_TENSORS)
 
 

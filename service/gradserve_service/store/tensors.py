@@ -1,4 +1,4 @@
-"""Resident tensors: on the device, immutable, and private to the key that made them."""
+"""Resident tensors stay on the device, never change, and are private to the key that made them."""
 
 import asyncio
 import secrets
@@ -25,19 +25,20 @@ class _Entry:
     array: Array
     key: int
     last_used: float
-    # How many requests are using it. It does not expire meanwhile.
+    # This many requests are using the tensor. It does not expire while any is.
     users: int = 0
 
 
 class Store:
-    """A tensor's memory is freed, and counted as free, once no ref and no request has it.
+    """Holds resident tensors by their refs.
 
-    `check_room` and `add` are for the event loop's thread. The rest is for any.
+    A tensor's memory is freed, and counted as free, once no ref and no request has it. Call
+    `check_room` and `add` only on the event loop. Any thread may call the other methods.
     """
 
     def __init__(self, settings: Settings, admission: Admission) -> None:
         self._settings, self._admission = settings, admission
-        # The least recently used first.
+        # The least recently used entry comes first.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = threading.Lock()
         self._bytes, self._counts = Counter[int](), Counter[int]()
@@ -57,7 +58,7 @@ class Store:
                 raise StoreFullError(f"{detail}; free what you no longer need")
 
     def add(self, key: int, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        """Keeps all or none. Returns what the caller is told of each."""
+        """Stores all of the arrays or none. Returns each one's description for the reply."""
         self.check_room(key, arrays.values())
         loop, described = asyncio.get_running_loop(), {}
         for name, array in arrays.items():
@@ -67,8 +68,8 @@ class Store:
             weakref.finalize(array, partial(loop.call_soon_threadsafe, uncount)).atexit = False
             with self._lock:
                 self._entries[ref] = _Entry(array, key, monotonic())
-            outline = {"dtype": NAMES[array.dtype], "shape": array.shape}
-            described[name] = {"ref": ref, **outline, "expires_in": self._settings.ttl_seconds}
+            tensor_type = {"dtype": NAMES[array.dtype], "shape": array.shape}
+            described[name] = {"ref": ref, **tensor_type, "expires_in": self._settings.ttl_seconds}
         return described
 
     def begin_use(self, key: int, ref: str, field: str | None) -> Array:
@@ -85,7 +86,7 @@ class Store:
                 self._entries.move_to_end(ref)
 
     def remove(self, key: int, ref: str) -> None:
-        """Freeing may wait for the GPU, so this and `expire` do it outside the lock."""
+        """Drops a ref. Freeing may wait for the GPU, so this and `expire` free outside the lock."""
         with self._lock:
             entry = self._find(key, ref, None)
             del self._entries[ref]
@@ -93,13 +94,13 @@ class Store:
 
     def expire(self) -> None:
         with self._lock:
-            old = takewhile(lambda item: self._is_old(item[1]), self._entries.items())
+            old = takewhile(lambda item: self._is_past_ttl(item[1]), self._entries.items())
             expired = [self._entries.pop(ref) for ref, entry in list(old) if not entry.users]
         del expired
 
     def _find(self, key: int, ref: str, field: str | None) -> _Entry:
         entry = self._entries.get(ref)
-        if entry is None or entry.key != key or (self._is_old(entry) and not entry.users):
+        if entry is None or entry.key != key or (self._is_past_ttl(entry) and not entry.users):
             raise UnknownRefError(
                 f"the server does not hold {field or 'the tensor'}, ref {quote(ref)}: it was "
                 f"freed, went unused for {self._settings.ttl_seconds:g} seconds, was made with "
@@ -109,7 +110,7 @@ class Store:
             )
         return entry
 
-    def _is_old(self, entry: _Entry) -> bool:
+    def _is_past_ttl(self, entry: _Entry) -> bool:
         return monotonic() - entry.last_used > self._settings.ttl_seconds
 
     def _count(self, key: int, size: int, count: int) -> None:
@@ -121,7 +122,10 @@ class Store:
 
 
 class Lease:
-    """A request's use of resident tensors. Their time to live starts anew when the block ends."""
+    """Keeps the resident tensors that a request uses from expiring.
+
+    Their time to live starts anew when the `with` block ends.
+    """
 
     def __init__(self, store: Store, key: int) -> None:
         self._store, self._key = store, key

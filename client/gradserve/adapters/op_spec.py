@@ -1,4 +1,4 @@
-"""One differentiable call as plain values, which is all that a compiled program can carry."""
+"""Describes a differentiable call in plain values, which are all that a compiled program holds."""
 
 import operator
 from collections.abc import Sequence
@@ -9,15 +9,17 @@ from gradserve_core.errors import InvalidArgumentError
 SECOND_DERIVATIVE = (
     "gradserve computes first derivatives only; for a second one, use the framework's own op"
 )
-# The kinds of an index's entries, and what stands for a slice's None.
+# A packed index has four integers per entry: one of these kinds, and then a slice's bounds or an
+# integer's value. `_ABSENT` stands for a bound that is None.
 _NEW_AXIS, _ELLIPSIS, _INTEGER, _SLICE = range(4)
 _ABSENT = -(2**62)
 
 
-class Operation(NamedTuple):
-    """Its inputs have at least one axis, unless it is a graph. `axes` count from the front.
+class OpSpec(NamedTuple):
+    """Names an op, its options, and the engine that computes its gradient.
 
-    `engine` and `graph` are keys in `registry`.
+    `engine` and `graph` are keys in `registry`. The engine is a client, or the kernels in this
+    process. The inputs have at least one axis, unless the op is a graph. No axis is negative.
     """
 
     op: str
@@ -36,7 +38,7 @@ class Operation(NamedTuple):
 
     @property
     def reads_inputs(self) -> bool:
-        """Whether its backward needs more of them than their shapes."""
+        """This is true if the backward needs the inputs' values, and not only their shapes."""
         return self.op not in ("sum", "mean", "topk", "set_value")
 
     @property
@@ -50,6 +52,7 @@ class Operation(NamedTuple):
 
 
 def pack_index(index: Any) -> list[int]:
+    """Encodes an index as integers. `OpSpec.unpacked_index` decodes it."""
     packed: list[int] = []
     for entry in index if isinstance(index, tuple) else (index,):
         if entry is None or entry is ...:

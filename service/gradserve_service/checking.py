@@ -1,4 +1,4 @@
-"""What each kind of request asks for, checked, in the one form that the pipeline carries out."""
+"""Checks each kind of request, and turns it into the one form that the pipeline executes."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -9,38 +9,44 @@ from gradserve_compiler.planner import BLOCK_BYTES, TENSORS_PER_STEP, Planner, a
 from gradserve_core.checks import check_flag, wrong
 from gradserve_core.dtypes import TensorType
 from gradserve_kernels.runtime.job import Array, Culprit, Job, Op, total_bytes
-from gradserve_service.codec.decoding import RequestDecoder, located
+from gradserve_service.codec.decoding import RequestDecoder, decode_shallow
 from gradserve_service.codec.encodings import Encoding
 from gradserve_service.codec.fields import FieldReader
 from gradserve_service.service import Service
 from gradserve_service.store.tensors import Lease
 
-# The least that Python takes to start a kernel, and to read one number of a list.
+# These are the least times that Python takes to start a kernel and to read one number of a list.
 SECONDS_PER_KERNEL, SECONDS_PER_NUMBER = 2e-6, 2e-8
 
 
-class Order(NamedTuple):
-    """`run` fills the outputs, and returns the seconds of its phases.
+class CheckedRequest(NamedTuple):
+    """A request that has passed its checks, with what is needed to admit and execute it.
 
-    The outputs named in `kept` are resident, and the others are on the host.
+    `run` fills the outputs and returns the seconds that each of its phases took. The outputs named
+    in `kept` stay on the device as resident tensors, and the others go to the host.
     """
 
     run: Callable[[Mapping[str, Array]], dict[str, float]]
     outputs: Mapping[str, TensorType]
     kept: Collection[str]
     device_bytes: int
-    # What it takes to read the tensors that came as numbers, and so are no views of the body.
+    # This is the host memory for tensors sent as numbers, which cannot be views of the body.
     decoded_bytes: int
-    # A lower estimate of its time.
+    # This is a lower estimate of the time that `run` takes.
     least_seconds: float
+    # This puts the named outputs into the layout of the route's reply.
     arrange: Callable[[dict[str, Any]], object]
-    # Equal for orders that take equally long. None if it may allocate, which can take any time.
-    kind: int | None = None
+    # Requests with equal timing keys take equally long. The key is None if the request may
+    # allocate, which can take any time.
+    timing_key: int | None = None
     heaviest_step: Culprit | None = None
 
 
 class Received(NamedTuple):
-    """A request's body. Unless it `may_plan`, a new graph in it raises NotPlannedError."""
+    """A request's body before it is checked.
+
+    Unless `may_plan` is set, a graph that has no cached plan raises NotPlannedError.
+    """
 
     body: memoryview
     encoding: Encoding
@@ -48,11 +54,11 @@ class Received(NamedTuple):
     may_plan: bool
 
 
-Check: TypeAlias = Callable[[Received], Order]
+Check: TypeAlias = Callable[[Received], CheckedRequest]
 
 
-class Orders:
-    """Each method checks one kind of request."""
+class RequestChecker:
+    """Each public method checks one kind of request; `gradient` returns the check for an op."""
 
     def __init__(self, service: Service) -> None:
         self._device, self._settings = service.device, service.settings
@@ -65,16 +71,16 @@ class Orders:
     def gradient(self, op: Op) -> Check:
         decoder = RequestDecoder(op.name, op.check)
 
-        def order(received: Received) -> Order:
+        def check(received: Received) -> CheckedRequest:
             reader = self._reader(received)
             options, tensors = decoder.decode(received.body, reader)
             keep = check_flag("keep", options.pop("keep", False))
             job = op.check(**options, **reader.tensors(tensors))
-            return self._of_job(job, job.outputs if keep else (), reader, dict)
+            return self._from_job(job, job.outputs if keep else (), reader, dict)
 
-        return order
+        return check
 
-    def graph(self, received: Received) -> Order:
+    def graph(self, received: Received) -> CheckedRequest:
         reader = self._reader(received)
         options, tensors = self._graph_decoder.decode(received.body, reader)
         inputs = self._inputs(reader, tensors["inputs"])
@@ -82,51 +88,53 @@ class Orders:
             options |= reader.tensors({"out_grad": tensors["out_grad"]})
         keep = check_flag("keep", options.pop("keep", False))
         job = self._planners[received.may_plan].graph(inputs, **options)
-        return self._of_job(job, job.outputs if keep else (), reader, arranged)
+        return self._from_job(job, job.outputs if keep else (), reader, arranged)
 
-    def run(self, received: Received) -> Order:
+    def run(self, received: Received) -> CheckedRequest:
         reader = self._reader(received)
         options, tensors = self._run_decoder.decode(received.body, reader)
         inputs, keep = self._inputs(reader, tensors["inputs"]), options.pop("keep", False)
         job = self._planners[received.may_plan].run(inputs, **options)
-        return self._of_job(job, _kept(keep, job), reader, _arranged_outputs)
+        return self._from_job(job, _kept_outputs(keep, job), reader, _arranged_outputs)
 
     def _inputs(self, reader: FieldReader, raw: Raw) -> dict[str, Array]:
         given = reader.entries("inputs", raw, TENSORS_PER_STEP * self._settings.max_steps)
         arrays = reader.tensors({f"inputs.{name}": each for name, each in given.items()})
         return dict(zip(given, (arrays[f"inputs.{name}"] for name in given), strict=True))
 
-    def put(self, received: Received) -> Order:
+    def put(self, received: Received) -> CheckedRequest:
         reader = self._reader(received)
-        raw = located(received.body, received.encoding, Raw, "tensor")
+        raw = decode_shallow(received.body, received.encoding, Raw, "tensor")
         return self._copy(reader.tensors({"tensor": raw})["tensor"], True, reader)
 
-    def get(self, ref: str, received: Received) -> Order:
+    def get(self, ref: str, received: Received) -> CheckedRequest:
         return self._copy(received.lease.use(ref), False, self._reader(received))
 
     def _reader(self, received: Received) -> FieldReader:
         body, encoding, lease, _ = received
         return FieldReader(body, encoding, self._settings.max_json_bytes, lease.use)
 
-    def _of_job(
+    def _from_job(
         self, job: Job, kept: Collection[str], reader: FieldReader, arrange: Callable[[Any], object]
-    ) -> Order:
+    ) -> CheckedRequest:
         def run(outputs: Mapping[str, Array]) -> dict[str, float]:
             read = job._replace(inputs=reader.with_lists_read(job.inputs))
             return self._device.run_from_host(read, outputs)
 
-        uploads = [a for a in job.inputs.values() if id(a) not in reader.residents]
+        uploads = [a for a in job.inputs.values() if id(a) not in reader.resident_ids]
         size = self._device.peak_memory(job, uploads, bool(kept))
         moved = total_bytes([*uploads, *(a for name, a in job.outputs.items() if name not in kept)])
         seconds = (
             self._least_seconds(job.work, moved, reader) + job.kernel_runs * SECONDS_PER_KERNEL
         )
-        order = Order(run, job.outputs, kept, size, reader.decoded_bytes, seconds, arrange)
+        request = CheckedRequest(
+            run, job.outputs, kept, size, reader.decoded_bytes, seconds, arrange
+        )
         is_timed = not (kept or reader.unread_numbers)
-        kind = hash((job.family, job.spec, size, *job.outputs.values())) if is_timed else None
-        return order._replace(kind=kind, heaviest_step=job.heaviest_step)
+        timing_key = hash((job.family, job.spec, size, *job.outputs.values())) if is_timed else None
+        return request._replace(timing_key=timing_key, heaviest_step=job.heaviest_step)
 
-    def _copy(self, source: Array, keep: bool, reader: FieldReader) -> Order:
+    def _copy(self, source: Array, keep: bool, reader: FieldReader) -> CheckedRequest:
         def run(outputs: Mapping[str, Array]) -> dict[str, float]:
             read = reader.with_lists_read({"tensor": source})
             seconds = self._device.copy(read["tensor"], outputs["tensor"])
@@ -135,14 +143,16 @@ class Orders:
         outputs = {"tensor": TensorType(source.shape, source.dtype)}
         size, seconds = source.nbytes * keep, self._least_seconds(0, source.nbytes, reader)
         kept = ["tensor"] * keep
-        return Order(run, outputs, kept, size, reader.decoded_bytes, seconds, lambda a: a["tensor"])
+        return CheckedRequest(
+            run, outputs, kept, size, reader.decoded_bytes, seconds, lambda a: a["tensor"]
+        )
 
     def _least_seconds(self, work: int, moved: int, reader: FieldReader) -> float:
         return self._device.least_seconds(work, moved) + reader.unread_numbers * SECONDS_PER_NUMBER
 
 
-def _kept(keep: object, job: Job) -> Collection[str]:
-    """A run's `keep` is a flag, or a list of the keys of some of its outputs."""
+def _kept_outputs(keep: object, job: Job) -> Collection[str]:
+    """Returns the outputs that /run's `keep` selects. It is a flag or a list of output keys."""
     if isinstance(keep, bool):
         return job.outputs if keep else ()
     if not isinstance(keep, list) or any(
