@@ -121,4 +121,7 @@ def test_a_new_graph_is_planned_off_the_event_loop(monkeypatch):
 def test_the_longest_graph_of_the_costliest_steps_is_within_the_limit(step):
     steps = [{"name": f"s{n + 1}", "x": f"s{n}", **step} for n in range(1024)]
     x = np.ones((4, 4), "f2")
-    assert Planner(1024).graph({"s0": x}, steps, "s1024", ["s0"], x).outputs.keys() == {"out", "grads.s0"}
+    assert Planner(1024).graph({"s0": x}, steps, "s1024", ["s0"], x).outputs.keys() == {
+        "out",
+        "grads.s0",
+    }

@@ -62,7 +62,7 @@ def assert_inside_claim(device, peak_of):
 
     def check(job, about):
         job = job._replace(inputs={name: resident(each) for name, each in job.inputs.items()})
-        outputs = {name: opened.resident(*outline) for name, outline in job.outputs.items()}
+        outputs = {name: opened.resident(*tensor_type) for name, tensor_type in job.outputs.items()}
         # The first run compiles.
         opened.run_from_host(job, outputs)
         peak = peak_of(lambda: opened.run_from_host(job, outputs))

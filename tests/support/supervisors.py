@@ -29,7 +29,7 @@ class Counting:
 
     def run(self, device, job):
         """Returns how many checkpoints the job passed."""
-        outputs = {name: np.empty(*outline) for name, outline in job.outputs.items()}
+        outputs = {name: np.empty(*tensor_type) for name, tensor_type in job.outputs.items()}
         token = supervisor.set(self)
         try:
             open_device(device).run_from_host(job, outputs)

@@ -34,8 +34,8 @@ class _Budget:
 class Builder:
     """Collects equations. One that equals an earlier one is not added again."""
 
-    def __init__(self, budget: _Budget, origin: int) -> None:
-        self.budget, self.origin = budget, origin
+    def __init__(self, budget: _Budget, origin: int, depth: int) -> None:
+        self.budget, self.origin, self.depth = budget, origin, depth
         self._equations: dict[object, Equation] = {}
 
     def add(
@@ -77,8 +77,9 @@ class Builder:
 
 
 def check_room(equations: int) -> None:
-    """Raises now if building that many more equations would pass the limit."""
-    cast(Builder, active_builder.get()).check_room(equations)
+    """Raises now if that many more would pass the limit, here and in each enclosing function."""
+    builder = cast(Builder, active_builder.get())
+    builder.check_room(equations * builder.depth)
 
 
 def check_size(value: Value) -> None:
@@ -91,7 +92,7 @@ def check_size(value: Value) -> None:
 @contextmanager
 def building(most_equations: float = math.inf) -> Iterator[None]:
     """The block in which primitives may be called. No program in it may have more equations."""
-    token = active_builder.set(Builder(_Budget(most_equations), -1))
+    token = active_builder.set(Builder(_Budget(most_equations), -1, 0))
     try:
         yield
     finally:
@@ -105,7 +106,7 @@ def trace(function: Function, types: Iterable[Tensor]) -> tuple[Program, list[Va
     """
     outer = cast(Builder, active_builder.get())
     inputs = [Value(each.shape, each.dtype) for each in types]
-    token = active_builder.set(builder := Builder(outer.budget, outer.origin))
+    token = active_builder.set(builder := Builder(outer.budget, outer.origin, outer.depth + 1))
     try:
         return builder.finish(inputs, function(*inputs))
     finally:

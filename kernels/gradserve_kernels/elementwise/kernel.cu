@@ -84,7 +84,7 @@ template <class M> struct Machine {
   const Bytecode& bytecode;
   int64 first;
   // Whether the warp has all its elements.
-  bool is_whole;
+  bool is_full;
 
   __device__ int64 index(int i) const { return first + i / PACKET * PACKET * WARP + i % PACKET; }
 
@@ -95,7 +95,7 @@ template <class M> struct Machine {
       if (operand.access == LITERAL) memcpy(&constant, &memory, sizeof(M) < 8 ? 4 : 8);
       if (operand.access == SINGLE) constant = read(operand, memory, 0);
       EACH(i) values[i] = constant;
-    } else if (operand.access == PACKETS && is_whole) {
+    } else if (operand.access == PACKETS && is_full) {
       int64 offsets[SIZE / PACKET];
       locate_packets(operand, offsets);
       as_typed(operand.type, memory, [&](auto* typed) { load_packets(typed, offsets, values); });
@@ -113,7 +113,7 @@ template <class M> struct Machine {
 
   __device__ void store(void* memory, const M (&values)[SIZE]) const {
     const Operand& target = bytecode.target;
-    if (target.access == PACKETS && is_whole) {
+    if (target.access == PACKETS && is_full) {
       int64 offsets[SIZE / PACKET];
       locate_packets(target, offsets);
       as_typed(target.type, memory, [&](auto* typed) { store_packets(typed, offsets, values); });
@@ -254,12 +254,12 @@ __global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_bytecode(
   decltype(widest(M{})) sum{};
 #pragma unroll 1
   for (int64 start = first + warp * SIZE * WARP; start < last; start += warps * SIZE * WARP) {
-    const bool is_whole = start + SIZE * WARP <= bytecode.size;
-    const Machine<M> machine{bytecode, start + threadIdx.x % WARP * PACKET, is_whole};
+    const bool is_full = start + SIZE * WARP <= bytecode.size;
+    const Machine<M> machine{bytecode, start + threadIdx.x % WARP * PACKET, is_full};
     M held[SIZE] = {};
     machine.run(buffers, held);
     if (bytecode.target.access != SUMMED) machine.store(buffers.target, held);
-    else EACH(i) if (is_whole || machine.index(i) < bytecode.size) sum = sum + widest(held[i]);
+    else EACH(i) if (is_full || machine.index(i) < bytecode.size) sum = sum + widest(held[i]);
   }
   if (bytecode.target.access != SUMMED) return;
   for (int step = 1; step < WARP; step *= 2) sum = sum + shuffle_xor(sum, step);

@@ -49,7 +49,7 @@ def _prelude() -> Iterator[str]:
     yield f"enum MachineOp {{ {', '.join(MACHINE_OPS)} }};"
     for form in FORMS:
         cases = [(number, case) for number, case in _NUMBERED if case.form == form]
-        yield f"constexpr int FIRST_{form} = {cases[0][0]};"
+        yield f"enum {{ FIRST_{form} = {cases[0][0]} }};"
         lines = (
             f"CASE({number}, {case.condition}, {int(case.is_swapped)}, {case.expression})"
             for number, case in cases

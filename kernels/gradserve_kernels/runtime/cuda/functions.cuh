@@ -144,15 +144,10 @@ __device__ inline bool is_normal(float a) { return fabs(a) >= 0x1p-126f && isfin
 __device__ inline bool is_normal(double a) { return fabs(a) >= 0x1p-1022 && is_finite(a); }
 __device__ inline bool is_normal(complex128 a) { return is_normal(fabs(a.re) + fabs(a.im)); }
 
-// Not inlined, because it is rare and a division is long.
-template <class T> __device__ __noinline__ T multiply_then_divide(T a, T b, T c) {
-  return a * b / c;
-}
-
 // If b / c is out of range, b and 1 / c scale a the same way, so it is safe to apply them in turn.
 template <class T> __device__ T multiply_ratio(T a, T b, T c) {
   const T ratio = b / c;
-  return is_normal(ratio) ? a * ratio : multiply_then_divide(a, b, c);
+  return is_normal(ratio) ? a * ratio : a * b / c;
 }
 
 template <class T> __device__ T multiply_power(T a, T base, T exponent) {
