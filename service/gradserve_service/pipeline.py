@@ -92,12 +92,14 @@ class Pipeline:
         )
         exchange.end_phase("receive")
         async with service.receipts.of(exchange, body) as receipt:
-            if receipt.reply is not None:
+            if receipt.stored:
                 lease.renew(receipt.refs)
+            if receipt.reply is not None:
                 return encoding.encode(receipt.reply)
-            request = await self._check(
-                check, Received(body, encoding, lease, False), claim, transfer
-            )
+            received = Received(body, encoding, lease, False)
+            request = await self._check(check, received, claim, transfer)
+            if request.kept and not receipt.stored:
+                service.store.check_room(claim.key, [request.outputs[n] for n in request.kept])
             total = self._memory_for(request, encoding, claim, len(body))
             try:
                 done = await self._execute(request, encoding, exchange, transfer, claim, total)
@@ -105,10 +107,11 @@ class Pipeline:
                 raise deadlines.stopped_error(request, self._settings.deadline_seconds) from None
             if not request.kept:
                 return cast(list[Any], done)
-            described = service.store.add(claim.key, {name: done[name] for name in request.kept})
-            receipt.refs = [each["ref"] for each in described.values()]
-            receipt.reply = request.arrange(done | described)
-            return encoding.encode(receipt.reply)
+            kept = {name: done[name] for name in request.kept}
+            receipt.stored = receipt.stored or service.store.add(claim.key, kept)
+            reply = request.arrange(done | receipt.stored)
+            receipt.reply = reply if len(kept) == len(done) else None
+            return encoding.encode(reply)
 
     async def _check(
         self, check: Check, received: Received, claim: Claim, transfer: Transfer
@@ -129,8 +132,6 @@ class Pipeline:
     ) -> Memory:
         """Returns the memory that the request must claim, or raises if waiting could not help."""
         host = max(1, claim.held.host, body) + request.decoded_bytes
-        if request.kept:
-            self._service.store.check_room(claim.key, [request.outputs[n] for n in request.kept])
         sent = [each for name, each in request.outputs.items() if name not in request.kept]
         host += encoding.reply_bytes(sent, self._settings)
         self._service.admission.check(total := Memory(host, request.device_bytes))
@@ -151,12 +152,10 @@ class Pipeline:
 
         def run() -> Any:
             exchange.end_phase("queue")
-            outputs = {
-                name: (service.device.resident if name in request.kept else service.pool.array)(
-                    *each
-                )
-                for name, each in request.outputs.items()
-            }
+            outputs = {}
+            for name, (shape, dtype) in request.outputs.items():
+                empty = service.device.resident if name in request.kept else service.pool.array
+                outputs[name] = empty(shape, dtype)
             exchange.phases |= request.run(outputs)
             return outputs if request.kept else encoding.encode(request.arrange(outputs))
 

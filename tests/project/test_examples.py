@@ -1,8 +1,11 @@
 """The examples, run as a user would."""
 
 import re
+import runpy
 import subprocess
 import sys
+
+import numpy as np
 
 from servers import ROOT
 
@@ -30,3 +33,21 @@ def test_volume_rendering(server):
 
 def test_without_the_client(server):
     assert output_of("no_sdk.py", server.url).stdout == "1.0 171.0 0.0 0.0\n"
+
+
+def test_standard_errors(server):
+    lines = output_of("standard_errors.py", f"--url={server.url}", "--patients=5000").stdout
+    assert "successfully" in lines
+    estimates, errors, _ = np.array([each.split()[-3:] for each in lines.splitlines()[2:]], float).T
+
+    # The score and the information of this model, worked out on paper.
+    covariates, log_time, has_died = runpy.run_path(ROOT / "examples/standard_errors.py")[
+        "simulate"
+    ](5000)
+    slopes = np.column_stack([np.exp(estimates[0]) * log_time, covariates])
+    hazards = np.exp(covariates @ estimates[1:] + slopes[:, 0])
+    score, information = slopes.T @ (has_died - hazards), slopes.T @ (slopes * hazards[:, None])
+    information[0, 0] -= score[0]
+    score[0] += has_died.sum()
+    assert np.abs(np.linalg.solve(information, score)).max() < 2e-5
+    np.testing.assert_allclose(errors, np.sqrt(np.diag(np.linalg.inv(information))), 1e-3)

@@ -44,12 +44,12 @@ def test_a_hopeless_job_is_refused_by_the_step_where_it_blew_up(hurried):
 def test_a_product_is_named_before_larger_steps_that_cost_less(hurried):
     def chain(x):
         square = np.broadcast_to(x, (9000, 9000))
-        return np.sum(np.broadcast_to(x, (10**9,))) + sum(
-            np.sum(square @ (square + n)) for n in range(200)
-        )
+        for _ in range(900):
+            square = square @ square
+        return np.sum(np.broadcast_to(x, (10**9,))) + np.sum(square)
 
     with pytest.raises(gradserve.DeadlineExceededError, match=r"matmul of \[9000, 9000\] and"):
-        Client(hurried.url).value_and_grad(chain)(np.float32(1))
+        Client(hurried.url).run(chain, np.float32(1))
 
 
 def test_a_single_op_is_refused_by_its_shape(device):

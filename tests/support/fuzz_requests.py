@@ -35,7 +35,8 @@ BODIES = {
     for path, operations in app.openapi()["paths"].items()
     if "post" in operations
 }
-PATHS = [*BODIES, *["/grad"] * 8]
+BODIES["/run"]["example"] = BODIES["/run"]["examples"]["vmap"]["value"]
+PATHS = [*BODIES, *["/grad", "/run"] * 6]
 STEPS = app.openapi()["components"]["schemas"]["Step"]["anyOf"]
 EDGES = [None, True, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -0.0, "NaN", "Infinity", "", {}]
 
@@ -79,11 +80,25 @@ def random_graph(source):
     return request | {"output": "all", "wrt": names[: source.ConsumeIntInRange(0, 3)]}
 
 
+def random_run(source):
+    """A random graph inside up to three transformations."""
+    graph, inputs = random_graph(source), ["a", "b", "c"]
+    steps, output = graph["steps"], graph["steps"][source.PickValueInList([-1, -2])]["name"]
+    for _ in range(source.ConsumeIntInRange(1, 3)):
+        op = source.PickValueInList(["grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "vmap"])
+        function = {"inputs": inputs[:1], "steps": steps, "outputs": [output]}
+        inputs, output = [inputs[0] + "'"], op
+        more = {"vjp": {"out_grads": [1]}, "jvp": {"tangents": [1]}, "hvp": {"tangents": inputs}}
+        steps = [{"name": op, "op": op, "function": function, "x": inputs, **more.get(op, {})}]
+    graph["inputs"][inputs[0]] = graph["inputs"].pop("a")
+    return {"inputs": graph["inputs"], "steps": steps, "outputs": [output]}
+
+
 def changed_example(source, described):
     """Raw bytes seldom get past the decoder; these reach the checks and the kernels."""
     arguments = dict(described["example"])
     if "steps" in arguments and "inputs" in arguments and source.ConsumeBool():
-        return msgpack.packb(random_graph(source))
+        return msgpack.packb((random_graph if "wrt" in arguments else random_run)(source))
     if "properties" not in described["schema"]:
         return msgpack.packb(value(source))
     for _ in range(source.ConsumeIntInRange(0, 4)):

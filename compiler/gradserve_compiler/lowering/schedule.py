@@ -139,6 +139,6 @@ def _with_lifetimes(
         live.difference_update(ended)
         named = tuple((key, names[buffer], seen_as) for key, buffer, seen_as in tensors)
         frees = tuple(names[each] for each in ended)
-        takes_literals = isinstance(job.spec, Bytecode) and job.spec.has_literals
+        takes_literals = isinstance(job.spec, Bytecode) and bool(job.spec.literals)
         calls.append(KernelCall(job.family, job.spec, named, frees, job.work, takes_literals))
     return tuple(calls), peak

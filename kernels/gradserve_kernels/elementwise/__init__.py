@@ -77,8 +77,10 @@ class Bytecode:
     is_summed: bool
 
     @cached_property
-    def has_literals(self) -> bool:
-        return any(operand.slot is not None for operand in self.operands)
+    def literals(self) -> list[tuple[int, int, DType]]:
+        """For each operand that is a literal: its place, its slot and its dtype."""
+        numbered = enumerate(self.operands)
+        return [(at, each.slot, each.dtype) for at, each in numbered if each.slot is not None]
 
     @property
     def work_per_element(self) -> int:

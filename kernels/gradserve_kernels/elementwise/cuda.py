@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from gradserve_kernels.elementwise import MOST_OPERANDS, Bytecode
-from gradserve_kernels.elementwise.plan import Plan, plan, scalar_bits
+from gradserve_kernels.elementwise.plan import Plan, literal_bits, plan
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK, int64_struct
 from gradserve_kernels.runtime.cuda.runtime import pace, start
 from gradserve_kernels.runtime.job import Array
@@ -19,9 +19,8 @@ def run(bytecode: Bytecode, out: Array, literals: Sequence[float] = (), **inputs
     addresses = [0] * MOST_OPERANDS
     for number, array in inputs.items():
         addresses[int(number)] = array.data.ptr
-    for at, operand in enumerate(bytecode.operands) if literals else ():
-        if operand.slot is not None:
-            addresses[at] = scalar_bits(operand, literals, bytecode.machine)[0]
+    for at, slot, dtype in bytecode.literals:
+        addresses[at] = literal_bits(literals[slot], dtype, bytecode.machine)
     buffers = int64_struct(out.data.ptr, *addresses)
     for first in firsts:
         if first:

@@ -8,7 +8,6 @@
 
 constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64;
 constexpr int PACKET = 4;
-constexpr int STACK_DEPTH = 4;
 
 enum Type { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, COMPLEX64, COMPLEX128, MASK, INT8 };
 enum Access {
@@ -80,7 +79,7 @@ template <class T> struct alignas(sizeof(T) < 4 ? PACKET * sizeof(T) : VECTOR_BY
 
 // A thread's share of a warp's elements, in the type M that they are computed in.
 template <class M> struct Machine {
-  static constexpr int SIZE = 64 / sizeof(M);
+  static constexpr int SIZE = 64 / sizeof(M), STACK_DEPTH = 4;
   const Bytecode& bytecode;
   int64 first;
   // Whether the warp has all its elements.

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,10 +93,21 @@ def kernels_for(dtype: DType) -> Iterator[Kernel]:
     yield Kernel(SOURCE, f"run_bytecode<{NAMES[machine_for(dtype)]}>", PRELUDE)
 
 
-def scalar_bits(operand: Operand, literals: Sequence[float], machine: DType) -> list[int]:
+def literal_bits(number: float, dtype: DType, machine: DType) -> int:
+    """What goes in place of a literal's address. A literal is real, so one int64 holds it."""
+    # 0.0 and -0.0 are equal as keys, so zeros are not looked up.
+    return (_known_bits if number else _known_bits.__wrapped__)(number, dtype, machine)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _known_bits(number: float, dtype: DType, machine: DType) -> int:
+    return _scalar_bits(Operand(dtype, None, number), machine)[0]
+
+
+def _scalar_bits(operand: Operand, machine: DType) -> list[int]:
     """An operand that is one number, as the two int64s that hold it in the machine's dtype."""
     with np.errstate(over="ignore"):
-        exact = operand.scalar(literals, machine).tobytes()
+        exact = operand.scalar((), machine).tobytes()
     return list(struct.unpack("<2q", exact.ljust(16, b"\0")))
 
 
@@ -137,7 +149,7 @@ def _operand(operand: Operand, sizes: list[int], strides: list[int], machine: DT
     if operand.view is None:
         if operand.slot is not None:
             return _padded([LITERAL], _OPERAND_FIELDS)
-        return _padded([CONSTANT, 0, *scalar_bits(operand, (), machine)], _OPERAND_FIELDS)
+        return _padded([CONSTANT, 0, *_scalar_bits(operand, machine)], _OPERAND_FIELDS)
     start, (inner, *outer) = operand.view.start, strides
     # A packet may straddle two rows of a window that does not tell them apart.
     is_in_one_row = sizes[0] % PACKET == 0 or not outer

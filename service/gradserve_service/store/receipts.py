@@ -8,6 +8,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
@@ -25,15 +26,19 @@ HASHED_ON_THE_LOOP = 1 << 20
 
 
 class Receipt:
-    """The outcome of a request that stores or frees tensors.
+    """What a request did. `stored` describes the tensors that it stored, by their outputs' names.
 
-    `reply` is None until the request has taken effect. `refs` name the tensors that it made.
+    `reply` is kept only if it holds no tensor's elements. Otherwise a repeat computes those anew.
     """
 
     def __init__(self, request: object = None) -> None:
         self.request = request
         self.reply: object = None
-        self.refs: list[str] = []
+        self.stored: dict[str, Any] = {}
+
+    @property
+    def refs(self) -> list[str]:
+        return [each["ref"] for each in self.stored.values()]
 
 
 class Receipts:
@@ -62,7 +67,7 @@ class Receipts:
                 detail = f"that {HEADER} came with another request; give each request its own"
                 raise InvalidArgumentError(detail, HEADER)
             yield receipt
-            if receipt.reply is not None:
+            if receipt.reply is not None or receipt.stored:
                 kept[name] = receipt
 
     def expire(self) -> None:
@@ -71,7 +76,7 @@ class Receipts:
 
 
 def _cache_size(receipt: Receipt) -> int:
-    return min(max(1, len(receipt.refs)), MOST_TENSORS)
+    return min(max(1, len(receipt.stored)), MOST_TENSORS)
 
 
 async def _digest(body: memoryview) -> bytes:
