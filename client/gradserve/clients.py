@@ -5,7 +5,6 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Coroutine
-from contextlib import closing
 from typing import Any, Self, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
@@ -78,9 +77,9 @@ class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
         attempts = self._attempts(call)
         while True:
             with attempts as request:
-                with closing(self._transport().handle_request(request)) as response:
-                    reply, readinto = attempts.reply(response), response.extensions["readinto"]
-                    while count := readinto(reply.space):
+                with self._transport().exchange(request, attempts) as response:
+                    reply = attempts.reply(response.status, response.headers)
+                    while count := response.readinto(reply.space):
                         reply.filled(count)
                         attempts.progress.moved(count)
                 return reply.result()
@@ -107,8 +106,8 @@ class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]],
         attempts = self._attempts(call)
         while True:
             with attempts as request:
-                async with self._transport().exchange(request) as response:
-                    reply = attempts.reply(response)
+                async with self._transport().exchange(request, attempts) as response:
+                    reply = attempts.reply(response.status_code, response.headers.raw)
                     async for chunk in response.stream:
                         reply.add(chunk)
                         attempts.progress.moved(len(chunk))

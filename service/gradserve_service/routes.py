@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
 from gradserve_core.errors import UnknownOpError, quote
@@ -27,8 +28,7 @@ def add_tensor_routes(app: FastAPI, service: Service) -> None:
         *((f"/grad/{op.name}", checker.gradient(op), spec.gradient(op)) for op in OPS),
         ("/tensors", checker.put, spec.put()),
     ]:
-        endpoint = _endpoint(partial(pipeline.answer, check))
-        app.add_api_route(path, endpoint, methods=["POST"], **described)
+        _add_post(app, path, partial(pipeline.answer, check), described)
 
     @app.post("/grad/{op}", include_in_schema=False)
     async def unknown_op(op: str) -> None:
@@ -61,8 +61,14 @@ class _HandlerResponse(Response):
         await self._handler(scope["exchange"])
 
 
-def _endpoint(handler: Handler) -> Callable[[], Awaitable[Response]]:
-    async def endpoint() -> Response:
-        return _HandlerResponse(handler)
+def _add_post(app: FastAPI, path: str, handler: Handler, described: dict[str, Any]) -> None:
+    response = _HandlerResponse(handler)
 
-    return endpoint
+    async def endpoint() -> Response:
+        return response
+
+    app.add_api_route(path, endpoint, methods=["POST"], **described)
+    route = cast(APIRoute, app.routes[-1])
+    # Setting up dependencies takes FastAPI a seventh of a small call, even if there are none.
+    if not route.dependant.dependencies:
+        route.app = response

@@ -56,10 +56,10 @@ def test_what_may_mean_something_else_is_refused(function, cure):
 
 TABLE = np.arange(9.0).reshape(3, 3)
 CONSTANTS = {
-    "a NaN": lambda table=np.where(TABLE > 0, TABLE, np.nan): table,
+    "a NaN": lambda: np.where(TABLE > 0, TABLE, np.nan),
     "bool": lambda: TABLE > 2,
-    "uint8": lambda table=TABLE.astype("u1"): table,
-    "big-endian": lambda table=TABLE.astype(">f8"): table,
+    "uint8": lambda: TABLE.astype("u1"),
+    "big-endian": lambda: TABLE.astype(">f8"),
     "a new view": lambda: TABLE.T,
 }
 

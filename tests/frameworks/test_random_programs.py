@@ -1,4 +1,4 @@
-"""Random programs on data with zeros, against JAX in float64, at orders 1 to 3 and in both modes."""
+"""Random programs on data with zeros, against JAX in float64, at orders 1 to 3 in both modes."""
 
 import random
 from types import SimpleNamespace

@@ -34,6 +34,9 @@ def await_empty(server):
 STORES = {
     "put": lambda client: client.put(np.full(MIB // 8, 2.0)),
     "an op": lambda client: client.sum_grad(2, x_shape=[MIB // 8], keep=True),
+    "a part of a run": lambda client: client.run(
+        lambda x: (x + x, np.sum(x)), np.ones(MIB // 8), keep=(True, False)
+    ),
     "a graph": lambda client: client.grad(lambda x: np.sum(x + x), keep=True)(np.ones(MIB // 8)),
 }
 
@@ -48,6 +51,9 @@ def test_replies_that_are_lost_leave_one_tensor(small_store, store, kind, monkey
 
     async def main(url):
         handle = await finished(store(kind(url, "a")))
+        if isinstance(handle, tuple):
+            handle, total = handle
+            assert total == MIB // 8
         assert refs(small_store) == 1
         assert (await finished(handle.numpy()) == 2).all()
         await finished(handle.free())

@@ -8,8 +8,17 @@ import subprocess
 import httpx
 import jsonschema
 import pytest
+from fastapi import Depends, FastAPI
+from fastapi.testclient import TestClient
 
 from accuracy import DTYPES
+from gradserve_service.config.settings import Settings
+from gradserve_service.gate import Gate
+from gradserve_service.http.access import Keys
+from gradserve_service.metrics import Metrics
+from gradserve_service.recording import Recorder
+from gradserve_service.routes import add_tensor_routes
+from gradserve_service.service import Service
 from servers import COMMAND, ROOT, running_server
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -79,3 +88,13 @@ def test_the_docs_page_needs_no_other_host(http):
     for link in links:
         assert link.startswith("./")
         assert http.get(link.removeprefix(".")).status_code == 200
+
+
+def test_a_dependency_of_the_app_runs_for_the_tensor_routes_too():
+    seen = []
+    app = FastAPI(dependencies=[Depends(lambda: seen.append(True))])
+    service = Service(Settings("cpu", warm="none"))
+    add_tensor_routes(app, service)
+    app.add_middleware(Gate, Keys(()), Recorder(Metrics(service)), service.descriptors)
+    found = TestClient(app).post("/grad/sum", json={"out_grad": 2, "x_shape": [1]})
+    assert (found.json()["x_grad"]["data"], seen) == ([2], [True])

@@ -10,7 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import httpx
 
-from gradserve.http.destination import Destination
+from gradserve.http.destination import Destination, Request
 
 MOST_CONNECTIONS = 100
 
@@ -25,7 +25,11 @@ class AsyncPool:
         self._all: list[httpx.AsyncHTTPTransport] = []
 
     @asynccontextmanager
-    async def exchange(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+    async def exchange(
+        self, head: Request, body: httpx.AsyncByteStream
+    ) -> AsyncIterator[httpx.Response]:
+        options = {"timeout": self._destination.timeouts}
+        request = httpx.Request(*head[:2], headers=head.headers, stream=body, extensions=options)
         async with self._free:
             transport = self._idle.pop() if self._idle else self._new_transport()
             try:

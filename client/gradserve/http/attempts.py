@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Iterator
 import httpx
 
 from gradserve.http.calls import Call, Reply, unique_id
-from gradserve.http.destination import Destination
+from gradserve.http.destination import Destination, Request
 from gradserve.http.progress import Progress
 from gradserve.http.retries import Retries
 from gradserve_core.errors import GradserveError, TransportError
 
 
-class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
+class Attempts(httpx.AsyncByteStream):
     """Each `with` block is one attempt, and this object is also the request's body stream.
 
     If the block suppresses an error, the caller should try again after `pause` seconds.
@@ -25,10 +25,10 @@ class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
         self._failures, self._may_have_written = 0, False
         self.pause = 0.0
 
-    def __enter__(self) -> httpx.Request:
+    def __enter__(self) -> Request:
         self._request_id = unique_id()
         self.progress = Progress(self._call, self._show_progress)
-        return self._destination.request(self._call, self._request_id, self)
+        return self._destination.request(self._call, self._request_id)
 
     def __iter__(self) -> Iterator[bytes]:
         for piece in self._call.body.slices() if self._call.body else ():
@@ -39,10 +39,10 @@ class Attempts(httpx.SyncByteStream, httpx.AsyncByteStream):
         for piece in self:
             yield piece
 
-    def reply(self, response: httpx.Response) -> Reply:
+    def reply(self, status: int, headers: list[tuple[bytes, bytes]]) -> Reply:
         self._retries.has_answered = True
-        reply = Reply(self._call, response, self._request_id)
-        self._may_have_written = response.is_success
+        reply = Reply(self._call, status, headers, self._request_id)
+        self._may_have_written = 200 <= status < 300
         self.progress.expect(reply.length)
         return reply
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 
-import httpx
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -81,9 +80,11 @@ class Reply:
     Either write to the start of `space` and then call `filled`, or pass each chunk to `add`.
     """
 
-    def __init__(self, call: Call, response: httpx.Response, request_id: str) -> None:
-        self._call, self._status = call, response.status_code
-        self._headers = headers = _headers_by_name(response.headers.raw)
+    def __init__(
+        self, call: Call, status: int, fields: list[tuple[bytes, bytes]], request_id: str
+    ) -> None:
+        self._call, self._status = call, status
+        self._headers = headers = _headers_by_name(fields)
         self._tensors: Any = None
         self._text = bytearray()
         self._reader = None

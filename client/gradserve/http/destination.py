@@ -4,7 +4,7 @@ import os
 import socket
 import ssl
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import httpx
 
@@ -17,6 +17,14 @@ UNIX = "unix://"
 CONNECT_TIMEOUT = 10.0
 
 Trust: TypeAlias = str | os.PathLike[str] | ssl.SSLContext
+
+
+class Request(NamedTuple):
+    """A request's head. Making httpx's own request and response takes a tenth of a small call."""
+
+    method: str
+    url: httpx.URL
+    headers: list[tuple[bytes, bytes]]
 
 
 class Destination:
@@ -33,7 +41,7 @@ class Destination:
         # Without this, Ray would read the entire body before the server could admit or refuse it.
         self._headers += [(b"X-Request-Disconnect-Disabled", b"?1")]
         self._headers += _authorization(api_key)
-        self._extensions = {"timeout": _timeout(timeout).as_dict()}
+        self.timeouts = _timeout(timeout).as_dict()
         # URLs are cached, since parsing one for each call would slow small calls.
         self._url = lru_cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
         self._tls = None if tls is None else _tls_context(tls, base)
@@ -52,18 +60,10 @@ class Destination:
     def tls(self) -> ssl.SSLContext:
         return self._tls or httpx.create_ssl_context()
 
-    def request(
-        self, call: Call, request_id: str, stream: httpx.SyncByteStream | httpx.AsyncByteStream
-    ) -> httpx.Request:
+    def request(self, call: Call, request_id: str) -> Request:
         # X-Request-ID finds the call in a server's log, and X-Call-ID matches the reply to it.
         ids = [(name, request_id.encode()) for name in (b"X-Request-ID", b"X-Call-ID")]
-        return httpx.Request(
-            call.method,
-            self._url(call.path),
-            headers=[*self._headers, *ids, *call.headers],
-            stream=stream,
-            extensions=self._extensions,
-        )
+        return Request(call.method, self._url(call.path), [*self._headers, *ids, *call.headers])
 
 
 def _base_url(url: str) -> httpx.URL:

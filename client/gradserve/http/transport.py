@@ -1,47 +1,45 @@
-"""An httpx transport on plain sockets, which can read a reply straight into an array.
+"""Sends requests on plain sockets, and can read a reply straight into an array.
 
 httpx's own transport reads 64 KiB at a time through a parser written in Python, and copies each
 piece twice.
 """
 
 import socket
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from ssl import SSLEOFError, SSLWantReadError
 
 import httpx
 
-from gradserve.http.destination import Destination
+from gradserve.http.destination import Destination, Request
 from gradserve.http.responses import RawResponse
-from gradserve.http.wire import SLICE_BYTES
 
 MOST_IDLE_CONNECTIONS = 64
 # A long upload checks this often for an early refusal, so that it need not send the rest.
 SLICES_BETWEEN_CHECKS = 16
 
 
-class SocketTransport(httpx.BaseTransport):
+class SocketTransport:
     """Holds one process's connections to one server. Threads may share it."""
 
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._idle: list[_Connection] = []
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        connection = self._take_idle() or self._connect(request)
+    @contextmanager
+    def exchange(self, request: Request, body: Iterable[bytes]) -> Iterator[RawResponse]:
+        """The connection is used again if the block reads the response to its end."""
+        connection, is_reusable = self._take_idle() or self._connect(request.url), False
         try:
-            is_fully_sent = connection.send(request)
-            reply = RawResponse(connection.reader)
-        except BaseException:
-            connection.close()
-            raise
-        return httpx.Response(
-            reply.status,
-            headers=reply.headers,
-            stream=_ReplyStream(reply, connection, self._idle if is_fully_sent else None),
-            extensions={"readinto": reply.readinto},
-        )
+            is_fully_sent = connection.send(request, iter(body))
+            yield (response := RawResponse(connection.reader))
+            is_reusable = is_fully_sent and response.leaves_connection_usable
+        finally:
+            if is_reusable and len(self._idle) < MOST_IDLE_CONNECTIONS:
+                self._idle.append(connection)
+            else:
+                connection.close()
 
     def close(self) -> None:
         while connection := self._take_idle():
@@ -55,8 +53,8 @@ class SocketTransport(httpx.BaseTransport):
             return connection
         return None
 
-    def _connect(self, request: httpx.Request) -> "_Connection":
-        url, timeouts = request.url, request.extensions["timeout"]
+    def _connect(self, url: httpx.URL) -> "_Connection":
+        timeouts = self._destination.timeouts
         if self._destination.socket_path is not None:
             with socket.socket(socket.AF_UNIX) as local:
                 local.settimeout(timeouts["connect"])
@@ -77,12 +75,10 @@ class _Connection:
         sock.settimeout(timeout)
         self.reader: BufferedReader = sock.makefile("rb")
 
-    def send(self, request: httpx.Request) -> bool:
+    def send(self, request: Request, pieces: Iterator[bytes]) -> bool:
         """Sends the request. Returns False if the peer answered or hung up before its end."""
         start = b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)
-        head = b"\r\n".join([start, *map(b": ".join, request.headers.raw), b"", b""])
-        assert isinstance(request.stream, httpx.SyncByteStream)
-        pieces = iter(request.stream)
+        head = b"\r\n".join([start, *map(b": ".join, request.headers), b"", b""])
         try:
             # The first piece holds the options and small tensors, so a small call is one packet.
             self._socket.sendall(head + next(pieces, b""))
@@ -118,22 +114,3 @@ class _Connection:
         # A socket's descriptor stays open until its reader is closed too.
         self.reader.close()
         self._socket.close()
-
-
-class _ReplyStream(httpx.SyncByteStream):
-    def __init__(
-        self, reply: RawResponse, connection: _Connection, idle: list[_Connection] | None
-    ) -> None:
-        self._reply, self._connection, self._idle = reply, connection, idle
-
-    def __iter__(self) -> Iterator[bytes]:
-        space = memoryview(bytearray(SLICE_BYTES))
-        while count := self._reply.readinto(space):
-            yield bytes(space[:count])
-
-    def close(self) -> None:
-        idle = self._idle if self._reply.leaves_connection_usable else None
-        if idle is not None and len(idle) < MOST_IDLE_CONNECTIONS:
-            idle.append(self._connection)
-        else:
-            self._connection.close()

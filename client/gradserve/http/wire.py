@@ -1,13 +1,14 @@
 """Writes tensors as msgpack without copying their bytes. This module is not public."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import NAMES
+from gradserve_core.dtypes import NAMES, DType, Shape, TensorType
 from gradserve_core.errors import TooLargeError
 from gradserve_core.options import pack_option
 
@@ -56,13 +57,7 @@ class Body:
         if array.nbytes > MOST_TENSOR_BYTES:
             detail = f"{name} has {array.nbytes:,} bytes; msgpack carries under 4 GiB a tensor"
             raise TooLargeError(detail, name)
-        # This is packed by hand, since a packer would copy the data. 0x84 opens a map of four
-        # entries, and 0xc6 a bin with a 32-bit length.
-        pieces = ("dtype", NAMES[array.dtype], "shape", array.shape, "pad")
-        head = b"\x84" + b"".join(map(_pack, pieces))
-        tail = _pack("data") + b"\xc6" + array.nbytes.to_bytes(4)
-        pad = -(self.size + len(head) + len(_pack(b"")) + len(tail)) % ALIGNMENT
-        self._add(head + _pack(bytes(pad)) + tail)
+        self._add(_tensor_head(array.dtype, array.shape, self.size % ALIGNMENT))
         self._add(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def _add(self, data: bytes | memoryview) -> None:
@@ -73,3 +68,14 @@ class Body:
             self.parts[-1] += data
         else:
             self.parts.append(bytearray(data))
+
+
+@lru_cache(maxsize=1024)
+def _tensor_head(dtype: DType, shape: Shape, offset: int) -> bytes:
+    """A tensor's map up to its data, padded to align that if the map starts at `offset`."""
+    # This is packed by hand, since a packer would copy the data. 0x84 opens a map of four entries,
+    # and 0xc6 a bin with a 32-bit length.
+    head = b"\x84" + b"".join(map(_pack, ("dtype", NAMES[dtype], "shape", shape, "pad")))
+    tail = _pack("data") + b"\xc6" + TensorType(shape, dtype).nbytes.to_bytes(4)
+    pad = -(offset + len(head) + len(_pack(b"")) + len(tail)) % ALIGNMENT
+    return head + _pack(bytes(pad)) + tail
