@@ -21,7 +21,6 @@ from gradserve_service.http.access import DOCS_ASSETS, Keys
 from gradserve_service.http.problems import refuse_unrouted
 from gradserve_service.metrics import Metrics
 from gradserve_service.openapi import spec
-from gradserve_service.recording import Recorder
 from gradserve_service.routes import add_tensor_routes
 from gradserve_service.service import Service
 
@@ -66,17 +65,14 @@ def create_app(service: Service) -> FastAPI:
     )
     add_tensor_routes(app, service)
     metrics = Metrics(service)
-    recorder = Recorder(metrics)
-    app.add_middleware(Gate, Keys(service.settings.api_keys), recorder, service.descriptors)
-    _add_service_routes(app, service, metrics, recorder)
+    app.add_middleware(Gate, Keys(service.settings.api_keys), metrics, service.descriptors)
+    _add_service_routes(app, service, metrics)
     _add_docs_page(app)
     spec.add_shared_parts(app)
     return app
 
 
-def _add_service_routes(
-    app: FastAPI, service: Service, collected: Metrics, recorder: Recorder
-) -> None:
+def _add_service_routes(app: FastAPI, service: Service, collected: Metrics) -> None:
     about = Info(
         version=app.version,
         device=service.device.name,
@@ -109,7 +105,6 @@ def _add_service_routes(
     @app.get("/metrics", tags=["service"], responses=guarded, response_class=_MetricsResponse)
     async def metrics() -> Response:
         """For Prometheus."""
-        recorder.flush()
         return _MetricsResponse(generate_latest(collected.registry))
 
 

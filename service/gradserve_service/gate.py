@@ -1,6 +1,7 @@
 """The middleware around every request: it checks the key, answers errors, logs and counts."""
 
 import asyncio
+import logging
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -11,8 +12,11 @@ from gradserve_service.http.access import Keys, is_open
 from gradserve_service.http.descriptors import DescriptorReserve, out_of_descriptors
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.http.problems import problem_response
-from gradserve_service.logs import log
-from gradserve_service.recording import Recorder
+from gradserve_service.logs import log, log_request
+from gradserve_service.metrics import Metrics
+
+# Probes and scrapes come every few seconds, and would bury the rest of the log.
+_QUIET_ROUTES = {"live", "ready", "metrics"}
 
 
 class Gate:
@@ -20,11 +24,11 @@ class Gate:
         self,
         app: ASGIApp,
         keys: Keys,
-        recorder: Recorder,
+        metrics: Metrics,
         descriptors: DescriptorReserve,
     ) -> None:
         self._descriptors = descriptors
-        self._app, self._keys, self._recorder = app, keys, recorder
+        self._app, self._keys, self._metrics = app, keys, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,7 +48,8 @@ class Gate:
             exchange.code = "disconnected"
             raise
         finally:
-            self._recorder.add(exchange)
+            # Recording is deferred until the reply has left, so the client does not wait for it.
+            asyncio.get_running_loop().call_soon(self._record, exchange)
 
     async def _route(self, exchange: Exchange) -> None:
         scope = exchange.scope
@@ -56,6 +61,23 @@ class Gate:
         finally:
             exchange.route = getattr(inner.get("route"), "name", exchange.route)
             del inner["exchange"]
+
+    def _record(self, exchange: Exchange) -> None:
+        self._metrics.record(exchange)
+        level = logging.DEBUG if exchange.route in _QUIET_ROUTES else logging.INFO
+        if log.isEnabledFor(level):
+            details = {
+                "request_id": exchange.request_id,
+                "route": exchange.route,
+                "status": exchange.status,
+                "code": exchange.code,
+                "key": exchange.key,
+                "client": (exchange.scope.get("client") or [None])[0],
+                "received": exchange.received,
+                "sent": exchange.sent,
+                "ms": {name: round(1000 * n, 3) for name, n in exchange.phases.items()},
+            }
+            log_request(level, details)
 
     def _error_to_send(self, error: Exception, exchange: Exchange) -> GradserveError | None:
         """Returns the error to answer with, or None if the client has left."""

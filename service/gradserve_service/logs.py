@@ -1,10 +1,13 @@
 """Logs one JSON object per line to stderr. JSON keeps a caller's text from forging a line."""
 
+import json
 import logging
 import os
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from pythonjsonlogger.json import JsonFormatter
 
@@ -32,13 +35,17 @@ class _DroppingHandler(logging.Handler):
             line = f"{self.format(record)}\n".encode()
         except Exception:
             self.handleError(record)
-            return
+        else:
+            self.add(line)
+
+    def add(self, line: bytes) -> None:
         with self._changed:
             if len(self._waiting) > MOST_WAITING_BYTES:
                 self.dropped += 1
             else:
                 self._waiting += line
-                self._changed.notify_all()
+                if len(self._waiting) == len(line):
+                    self._changed.notify_all()
 
     def flush(self) -> None:
         with self._changed:
@@ -87,6 +94,12 @@ def log_as_json(level: str) -> None:
     for name in ("gradserve", "uvicorn"):
         logging.getLogger(name).setLevel(level.upper())
     logging.captureWarnings(True)
+
+
+def log_request(level: int, details: Mapping[str, object]) -> None:
+    """Writes the line that `log` would. Its record and formatter take a tenth of a small call."""
+    fields = {"level": logging.getLevelName(level), "message": "request", **details}
+    _handler.add(f"{json.dumps(fields | {'time': datetime.now(UTC).isoformat()})}\n".encode())
 
 
 def flush_log() -> None:

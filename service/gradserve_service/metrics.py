@@ -1,6 +1,8 @@
 """Prometheus metrics. Label values come from fixed sets, so callers cannot add time series."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
@@ -70,9 +72,15 @@ class Metrics:
         )
 
     def record(self, exchange: Exchange) -> None:
-        self._requests.labels(exchange.route, exchange.code).inc()
-        self._bytes.labels("received").inc(exchange.received)
-        self._bytes.labels("sent").inc(exchange.sent)
+        _series(self._requests, exchange.route, exchange.code).inc()
+        _series(self._bytes, "received").inc(exchange.received)
+        _series(self._bytes, "sent").inc(exchange.sent)
         if not exchange.phases.keys().isdisjoint(("upload", "download")):
             for phase, seconds in exchange.phases.items():
-                self._phases.labels(phase).observe(seconds)
+                _series(self._phases, phase).observe(seconds)
+
+
+@cache
+def _series(metric: Counter | Histogram, *labels: str) -> Any:
+    """Looking a series up takes longer than adding to it."""
+    return metric.labels(*labels)

@@ -16,7 +16,6 @@ from gradserve_service.config.settings import Settings
 from gradserve_service.gate import Gate
 from gradserve_service.http.access import Keys
 from gradserve_service.metrics import Metrics
-from gradserve_service.recording import Recorder
 from gradserve_service.routes import add_tensor_routes
 from gradserve_service.service import Service
 from servers import COMMAND, ROOT, running_server
@@ -95,6 +94,6 @@ def test_a_dependency_of_the_app_runs_for_the_tensor_routes_too():
     app = FastAPI(dependencies=[Depends(lambda: seen.append(True))])
     service = Service(Settings("cpu", warm="none"))
     add_tensor_routes(app, service)
-    app.add_middleware(Gate, Keys(()), Recorder(Metrics(service)), service.descriptors)
+    app.add_middleware(Gate, Keys(()), Metrics(service), service.descriptors)
     found = TestClient(app).post("/grad/sum", json={"out_grad": 2, "x_shape": [1]})
     assert (found.json()["x_grad"]["data"], seen) == ([2], [True])

@@ -128,10 +128,17 @@ def _with_lifetimes(
     used = [list(tensors_of(entry)) for entry in entries]
     last_use = {buffer: at for at, tensors in enumerate(used) for _, buffer, _ in tensors}
     names = {buffer: str(number) for number, buffer in enumerate(last_use)} | dict(given)
-    calls, live, held, peak = [], set[Node](), 0, 0
+    calls, live, ended, held, peak = list[KernelCall](), set[Node](), list[Node](), 0, 0
     for at, ((job, _, _), tensors) in enumerate(zip(entries, used, strict=True)):
         own = {buffer for _, buffer, _ in tensors if buffer not in given}
-        held += sum(buffer.nbytes + GRANULE for buffer in own - live)
+        for buffer in own - live:
+            held += buffer.nbytes + GRANULE
+            # Allocating takes a third as long as a launch, so a freed buffer is reused.
+            alike = (x for x in ended if (x.size, x.dtype) == (buffer.size, buffer.dtype))
+            if spare := next(alike, None):
+                ended.remove(spare)
+                names[buffer] = names[spare]
+                calls[-1] = calls[-1]._replace(frees=tuple(names[each] for each in ended))
         peak = max(peak, held + job.scratch_bytes)
         ended = [buffer for buffer in own if last_use[buffer] == at]
         held -= sum(buffer.nbytes + GRANULE for buffer in ended)

@@ -94,18 +94,18 @@ template <class M> struct Machine {
       if (operand.access == LITERAL) memcpy(&constant, &memory, sizeof(M) < 8 ? 4 : 8);
       if (operand.access == SINGLE) constant = read(operand, memory, 0);
       EACH(i) values[i] = constant;
-    } else if (operand.access == PACKETS && is_full) {
+    } else if (operand.access <= REPEATED && is_full) {
       int64 offsets[SIZE / PACKET];
       locate_packets(operand, offsets);
-      as_typed(operand.type, memory, [&](auto* typed) { load_packets(typed, offsets, values); });
+      as_typed(operand.type, memory, [&](auto* typed) {
+        if (operand.access == PACKETS) load_packets(typed, offsets, values);
+        else EACH(i) values[i] = convert<M>(typed[offsets[i / PACKET]]);
+      });
     } else {
       // A loop, through memory: unrolled, this rare path would crowd the common ones' registers.
-      M found[SIZE], value{};
+      M found[SIZE];
 #pragma unroll 1
-      for (int i = 0; i < SIZE; ++i) {
-        if (operand.access != REPEATED || i % PACKET == 0) value = read(operand, memory, index(i));
-        found[i] = value;
-      }
+      for (int i = 0; i < SIZE; ++i) found[i] = read(operand, memory, index(i));
       EACH(i) values[i] = found[i];
     }
   }

@@ -142,6 +142,8 @@ class Admission:
         return peak
 
     def serve_queue(self) -> None:
+        if not self._queue:
+            return
         # Each grant changes which key holds least, so the order is worked out anew after it.
         while increase := self._next_to_grant():
             self.assign(increase.claim, increase.total)

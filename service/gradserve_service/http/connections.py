@@ -81,20 +81,6 @@ class _Http(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
 
 
-class _HeadJoiningTransport:
-    """Stands in for a transport, so that a reply's head and body leave in one system call."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
-        self.close = transport.close
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.write(self._head + data)
-        else:
-            self._head = data
-
-
 class Connection(asyncio.BufferedProtocol):
     """Reads a socket straight into a request's buffer, and closes idle connections.
 
@@ -136,12 +122,6 @@ class Connection(asyncio.BufferedProtocol):
         The request's ASGI `receive` then reports the end of the body.
         """
         self._diverted = rest
-
-    def join_head_and_body(self) -> None:
-        """Holds the reply's head back to go out with its body, which must be one non-empty send."""
-        # If pipelined requests wait on this connection, `cycle` belongs to the last of them.
-        if not self._http.pipeline:
-            self._http.cycle.transport = _HeadJoiningTransport(self._http.transport)  # type: ignore[assignment]
 
     def abandon_body(self) -> None:
         """Stops diverting a body. If one was unfinished, the connection must then close.

@@ -100,8 +100,6 @@ class Transfer:
         send = self._exchange.send
         headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % left)]
         self._awaits_client, tail = True, bytearray()
-        if self._connection and left < COPIED_TAIL:
-            self._connection.join_head_and_body()
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         for piece in wire.slices(parts):
             if lent := min(len(piece), max(0, left - COPIED_TAIL)):

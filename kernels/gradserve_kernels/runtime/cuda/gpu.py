@@ -69,11 +69,11 @@ class Gpu:
             if Staging.holds(job, outputs):
                 return staging.run(job, outputs)
             with suppress(cupy.cuda.memory.OutOfMemoryError):
-                return _round_trip(job, outputs)
+                return _round_trip(job, outputs, staging.events)
             # The first try may have split cached blocks, which cannot be freed while in use. Its
             # tensors are gone now, so free the cache and try again.
             self._pool.free_all_blocks()
-            return _round_trip(job, outputs)
+            return _round_trip(job, outputs, staging.events)
 
     def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
         tensors = [*uploads, *job.outputs.values()]
@@ -199,35 +199,29 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return "bad_alloc" in str(error) or "cudaErrorMemoryAllocation" in str(error)
 
 
-def _round_trip(job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
+def _round_trip(job: Job, outputs: Mapping[str, Array], events: Sequence[Any]) -> dict[str, float]:
     """Uploads the inputs, runs the job and downloads the outputs. Returns seconds by phase."""
     try:
-        marks = [_event()]
+        events[0].record()
         inputs = {name: _place(array) for name, array in job.inputs.items()}
-        marks.append(_event())
+        events[1].record()
         results = job.allocate(cupy.empty, {n: a for n, a in outputs.items() if is_cupy(a)})
         checkpoint()
         job.run("cuda", inputs, results)
-        marks.append(_event())
+        events[2].record()
         for name, result in results.items():
             if result is not outputs[name]:
                 transfer(_address(outputs[name]), _address(result), result.nbytes)
-        marks.append(_event())
+        events[3].record()
     finally:
         # Wait even after an error, since the caller will reuse memory that a copy may be reading.
         synchronize()
-    intervals = zip(PHASES, pairwise(marks), strict=True)
+    intervals = zip(PHASES, pairwise(events), strict=True)
     return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in intervals}
 
 
 def _address(array: Array) -> Any:
     return array.data.ptr if is_cupy(array) else array.ctypes.data
-
-
-def _event() -> Any:
-    event = cupy.cuda.Event()
-    event.record()
-    return event
 
 
 def open_gpu(index: int) -> Gpu:

@@ -24,6 +24,8 @@ class Staging:
         pinned = cupy.cuda.PinnedMemory(SLOTS * SLOT_BYTES)
         self._on_host = cupy.cuda.PinnedMemoryPointer(pinned, 0)
         self._on_gpu = cupy.cuda.UnownedMemory(pinned.ptr, pinned.size, pinned, index)
+        # They mark the start of a larger job on this stream, and the end of each of its phases.
+        self.events = [cupy.cuda.Event() for _ in range(4)]
         self._views = lru_cache(256)(self._new_views)
 
     @staticmethod
