@@ -132,11 +132,17 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
 
 
 def _batch_first(x: Any, axis: Any) -> Any:
-    if type(axis) is not int or not -x.ndim <= axis < x.ndim:
-        raise InvalidArgumentError(
-            f"in_axes has {quote(axis)}, which is no axis of {x!r}", "in_axes"
-        )
+    if not _is_axis(axis, x.ndim):
+        hint = "" if x.ndim else "; a list is a tree of its items, so pass np.array of it"
+        detail = f"in_axes has {quote(axis)}, which is no axis of {x!r}{hint}"
+        raise InvalidArgumentError(detail, "in_axes")
     return np.moveaxis(x, axis, 0) if axis else x
+
+
+def _is_axis(axis: object, rank: int) -> bool:
+    return (
+        isinstance(axis, int | np.integer) and type(axis) is not bool and -rank <= int(axis) < rank
+    )
 
 
 def _stacked(body: Body, x: list[Traced], out_axes: Any) -> Any:
@@ -146,7 +152,7 @@ def _stacked(body: Body, x: list[Traced], out_axes: Any) -> Any:
     for place, (out, axis) in enumerate(zip(body.outputs, axes, strict=True)):
         if axis is None and not body.computes(out):
             results[place] = out
-        elif type(axis) is not int or not -out.ndim - 1 <= axis <= out.ndim:
+        elif not _is_axis(axis, out.ndim + 1):
             why = "varies along the batch" if axis is None else f"has {out.ndim + 1} axes"
             detail = f"out_axes has {quote(axis)} for a result that {why}"
             raise InvalidArgumentError(detail, "out_axes")
@@ -211,6 +217,8 @@ def _jacobian(title: str, function: Function, argnums: Argnums) -> Function:
     def derivative(*arguments: Any, **keywords: Any) -> Any:
         call = _Differentiated(title, function, argnums, arguments, keywords)
         outputs = call.body.outputs
+        for out in (each for each in outputs if not has_gradient(each.dtype)):
+            raise InvalidArgumentError(f"{title} needs floating results, but one is {out!r}")
         types = [
             TensorType(out.shape + x.shape, promote(out.dtype, x.dtype))
             for out in outputs

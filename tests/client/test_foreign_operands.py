@@ -42,7 +42,7 @@ def test_what_means_the_same_is_traced(client, function):
         (lambda w: (y := w * SERIES)[1:] - y[:-1], "to_numpy"),
         (lambda w: (w * SHUFFLED) @ FRAME, "to_numpy"),
         (lambda w: (w * pd.Series([1.0, 2, 3], [2, 1, 0]))[0], "to_numpy"),
-        (lambda w: (FRAME * w)[0], "to_numpy"),
+        (lambda w: (pd.DataFrame(FRAME.to_numpy()) * w)[0], "to_numpy"),
         (lambda w: FRAME @ w, "to_numpy"),
         (lambda w: MATRIX * w[:, None], "np.asarray"),
         (lambda w: (MATRIX + w) ** 2, "np.asarray"),
@@ -52,6 +52,13 @@ def test_what_means_the_same_is_traced(client, function):
 def test_what_may_mean_something_else_is_refused(function, cure):
     with pytest.raises(gradserve.TraceError, match=cure):
         gradserve.Client("unix:///nowhere").run(function, W)
+
+
+def test_what_pandas_would_refuse_is_done_as_for_an_array(client):
+    assert client.grad(lambda b: b[0] * b[1])(SERIES).tolist() == [4, 1, 0]
+    np.testing.assert_array_equal(
+        client.run(lambda w: (w * SERIES)[:, None], W), [[0.5], [8], [27]]
+    )
 
 
 TABLE = np.arange(9.0).reshape(3, 3)

@@ -151,6 +151,11 @@ CASES = {
         ROWS,
         [[0, 0], [1 / 7, 1 / 7]],
     ),
+    "a lane of a softmax": (
+        lambda x: functions.softmax(x * f8([1, 1], [NAN, 1]))[0, 0],
+        f8(2, 2),
+        [0.25, -0.25],
+    ),
     "a 0 that only happens": (lambda x: np.sum(np.sqrt(x) * np.sqrt(x)), f8(0), [NAN]),
     "a factor of 0": (lambda x: np.sum(0 * np.sqrt(x)), f8(0), [NAN]),
     "where keeps the sign of 0": (
@@ -193,6 +198,22 @@ def test_second_derivatives_keep_a_selections_zero(client):
     np.testing.assert_array_equal(client.run(hessian(entropy), f8(0, 0.5)), [[0, 0], [0, 2]])
     found = client.run(vmap(hessian(lambda x: np.sqrt(np.maximum(x, 0)))), f8(-1, 1))
     np.testing.assert_array_equal(found, [0, -0.25])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: np.linalg.norm(x) ** 2, [[2, 0], [0, 2]]),
+        (lambda x: (n := np.linalg.norm(x * 2j)) * n, [[8, 0], [0, 8]]),
+        (lambda x: np.sum(np.square(np.abs(x))), [[2, 0], [0, 2]]),
+        (lambda x: np.std(x + 1) ** 2, [[0.5, -0.5], [-0.5, 0.5]]),
+    ],
+)
+def test_the_square_of_a_function_with_a_corner_is_smooth_there(client, function, expected, dtype):
+    np.testing.assert_allclose(client.run(hessian(function), np.zeros(2, dtype)), expected, 1e-6)
+    x = np.array([3, -4], dtype)
+    np.testing.assert_allclose(client.run(function, x), function(x), 1e-6)
 
 
 def test_a_jacobians_other_elements_are_exactly_0(client):

@@ -1,6 +1,7 @@
 """client.run, trees, and the transformations. Expected values are worked out on paper."""
 
 import asyncio
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -294,6 +295,11 @@ def leaking(x):
         (vmap(np.exp, (0, 0)), "in_axes is .*does not fit"),
         (vmap(np.exp, None), "nothing to map"),
         (vmap(np.exp, out_axes=None), "varies along the batch"),
+        (lambda x: SimpleNamespace(w=x), "named tuples, but one is a SimpleNamespace"),
+        (grad(lambda x: (x.sum(), {x[0]}), has_aux=True), "one is a set"),
+        (lambda x: vmap(np.add)(x, [1, 2, 3]), "a list is a tree"),
+        (jacobian(lambda x: x > 0), "floating results"),
+        (lambda x: grad(lambda a: a * float(a))(1.0), "close over that float"),
         (leaking, "left over.*has_aux"),
     ],
 )

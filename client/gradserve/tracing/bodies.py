@@ -29,6 +29,7 @@ class Body:
             leaves, self.structure = trees.flatten(result)
             trees.check_tensors("a transformed function's results", leaves)
             self._aux_leaves, self._aux_structure = trees.flatten(aux)
+            trees.check_tensors("a transformed function's results", self._aux_leaves, or_text=True)
             self.outputs = [_as_it_is(lift(leaf)) for leaf in leaves]
             self.aux_outputs = [_as_it_is(x) for x in self._aux_leaves if isinstance(x, Traced)]
             outputs = self.outputs + self.aux_outputs
@@ -97,6 +98,8 @@ def as_seed(title: str, given: Any, owner: Traced) -> Traced:
     if found.shape != owner.shape:
         detail = f"{title} has shape {list(found.shape)}, but belongs to {owner!r}"
         raise InvalidArgumentError(detail)
+    if found.dtype.kind == "c" and owner.dtype.kind != "c":
+        raise InvalidArgumentError(f"{title} is complex, but belongs to {owner!r}")
     return found
 
 

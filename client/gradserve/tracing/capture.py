@@ -162,6 +162,7 @@ def _call(
 def _results(tree: Any, is_sent: Sequence[bool] | None) -> Results:
     """A leaf that is not traced stays here, unless it `is_sent`."""
     leaves, structure = trees.flatten(tree)
+    trees.check_tensors("a traced function's results", leaves, or_text=True)
     for at, leaf in enumerate(leaves):
         if isinstance(leaf, Symbolic) or (is_sent and is_sent[at] and trees.is_tensor(leaf)):
             out = lift(leaf)

@@ -77,14 +77,24 @@ def labels_after(
         return Labels(axes, has_gaps)
     if key is np.transpose:
         return Labels(axes[::-1], has_gaps)
-    if key in ("getitem", "setitem") and not found[0]:
-        return None
-    if key in ("getitem", "setitem") and len(axes) == 1:
-        index, is_numbered = arguments[1], np.array_equal(axes[0], range(len(axes[0])))
-        if isinstance(index, slice) or (is_numbered and isinstance(index, int | np.integer)):
-            is_slice_read = key == "getitem" and isinstance(index, slice)
-            return Labels((axes[0][index],), has_gaps) if is_slice_read else None
-    return _refuse(title, "pandas would go by its labels")
+    if key is np.flip:
+        return Labels(tuple(each[::-1] for each in axes), has_gaps) if len(axes) == 1 else None
+    if key in ("getitem", "setitem") and found[0]:
+        labels = _indexed(title, found[0], arguments[1])
+        return labels if key == "getitem" else None
+    return None
+
+
+def _indexed(title: str, labels: Labels, index: object) -> Labels | None:
+    """A slice goes by position in pandas too. An integer is a label, if it can be one."""
+    axes = labels.axes or ()
+    if isinstance(index, slice):
+        return labels._replace(axes=(axes[0][index], *axes[1:]))
+    if isinstance(index, int | np.integer) and index in axes[-1]:
+        is_its_position = len(axes) == 1 and axes[0].get_indexer_for([index]).tolist() == [index]
+        if not is_its_position:
+            _refuse(title, "pandas would go by its labels")
+    return None
 
 
 def method_options(

@@ -17,14 +17,17 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 
 
 def is_tensor(leaf: object) -> bool:
-    is_array = isinstance(leaf, Symbolic | np.ndarray | np.generic) or hasattr(leaf, "__array__")
-    return is_array or isinstance(leaf, int | float | complex)
+    if isinstance(leaf, Symbolic | int | float | complex):
+        return True
+    return hasattr(leaf, "__array__") and np.asarray(leaf).dtype != object
 
 
-def check_tensors(title: str, leaves: Sequence[object]) -> None:
+def check_tensors(title: str, leaves: Sequence[object], or_text: bool = False) -> None:
+    """Any other object could hide traced values, which would never be computed."""
     for leaf in leaves:
-        if not is_tensor(leaf):
-            raise TraceError(f"{title} must be tensors, or trees of them, but holds {quote(leaf)}")
+        if not (is_tensor(leaf) or (or_text and isinstance(leaf, str | bytes))):
+            detail = f"{title} must be tensors, in dicts, lists, tuples or named tuples"
+            raise TraceError(f"{detail}, but one is a {type(leaf).__name__}: {quote(leaf)}")
 
 
 def leaves_like(field: str, tree: Any, structure: Any) -> list[Any]:
@@ -76,8 +79,7 @@ def by_argnums(argnums: int | Sequence[int], count: int, found: dict[int, Any]) 
 
 def check_scalar(structure: Any, outputs: Sequence[Tensor]) -> None:
     if not structure.is_leaf():
-        found = quote(structure.unflatten(["*"] * structure.num_leaves))
-        detail = f"the function must return one tensor, not {found}"
+        detail = f"the function must return one tensor, not a {structure.type.__name__}"
         raise TraceError(f"{detail}; use has_aux=True for a pair, or vjp or jacobian")
     if shape := outputs[0].shape:
         detail = f"the function's result has shape {list(shape)}, and must be 0-d"

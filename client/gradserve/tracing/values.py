@@ -130,7 +130,10 @@ class Symbolic(NDArrayOperatorsMixin, Labelled):
     def _refuse(self, what: str, *arguments: object, **options: object) -> NoReturn:
         if Trace.active() is None and not isinstance(self, Traced):
             raise TraceError(f"{what} needs a resident tensor's elements; .numpy() fetches them")
-        raise TraceError(f"{what} needs the elements of {self!r}, which a trace does not have")
+        detail = f"{what} needs the elements of {self!r}, which a trace does not have"
+        if getattr(self, "is_weak", False):
+            detail += ". It stems from a float argument; close over that float to keep it constant"
+        raise TraceError(detail)
 
     def __bool__(self) -> bool:
         self._refuse("a branch (if, while, and, or, max, min; use np.where instead)")

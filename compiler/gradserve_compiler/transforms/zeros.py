@@ -13,7 +13,7 @@ import numpy as np
 
 from gradserve_compiler.transforms.loops import MAP
 from gradserve_compiler.transforms.transpose import linear_values
-from gradserve_core.dtypes import MASK
+from gradserve_core.dtypes import MASK, Shape
 from gradserve_core.ir import (
     Constant,
     Equation,
@@ -66,6 +66,10 @@ def keep_zeros_exact(program: Program, is_linear: Sequence[bool]) -> Program:
             result, found = _scaled(
                 equation, operands, place := flags.index(True), described[place]
             )
+        elif primitive in (reduce.SOFTMAX_JVP, reduce.REDUCTION_JVP):
+            # These mix the elements of each lane, and may have slopes that are not finite.
+            lanes = _any(described[1].mask, operands[1], params["axes"])
+            result = keep(*(found := _Masked(primitive(*operands, **params), lanes)))
         else:
             result = primitive(*operands, **params)
             found = _Masked(result, _moved_mask(equation, operands, [x.mask for x in described]))
@@ -125,16 +129,24 @@ def _moved_mask(equation: Equation, operands: list[Value], masks: list[Value]) -
     if primitive in (index.SCATTER, index.GATHER):
         moved = primitive(convert(broadcast(mask, x.shape), _FLOAT), operands[1], **params)
         return mask if primitive is index.GATHER and not mask.shape else not_equal(moved, 0)
-    if primitive not in (RESHAPE, TRANSPOSE, index.SLICE, reduce.SUM, reduce.MEAN):
+    if primitive in (reduce.SUM, reduce.MEAN):
+        return _any(mask, x, **params)
+    if primitive not in (RESHAPE, TRANSPOSE, index.SLICE):
         return _EVERYWHERE
     if mask.size == 1:
         return reshape(mask, ())
     mask = reshape(mask, padded(mask.shape, len(x.shape)))
     if primitive is index.SLICE:
         return index.take(mask, _narrowed(params["window"], mask))
-    if primitive in (reduce.SUM, reduce.MEAN):
-        return not_equal(reduce.SUM(convert(mask, _FLOAT), **params), 0)
     return primitive(broadcast(mask, x.shape) if primitive is RESHAPE else mask, **params)
+
+
+def _any(mask: Value, x: Value, axes: Shape) -> Value:
+    """For each lane of x, whether the mask is true anywhere in it."""
+    shape = padded(mask.shape, len(x.shape))
+    if reduce.lane_length(shape, axes) == 1:
+        return mask
+    return not_equal(reduce.SUM(convert(reshape(mask, shape), _FLOAT), axes=axes), 0)
 
 
 def _updated_mask(

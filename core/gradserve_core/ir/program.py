@@ -41,6 +41,17 @@ class Value:
     def __truediv__(self, other: "Value | float") -> "Value":
         return PRIMITIVES["divide"](self, other)
 
+    def __pow__(self, other: "Value | float") -> "Value":
+        return PRIMITIVES["power"](self, other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return PRIMITIVES["subtract"](other, self)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return PRIMITIVES["divide"](other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
     def __neg__(self) -> "Value":
         return PRIMITIVES["negative"](self)
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from gradserve_core.checks import wrong
-from gradserve_core.dtypes import INT8, MASK, SPELLINGS, unsupported_dtype
+from gradserve_core.dtypes import INT8, MASK, SPELLINGS, kind_of, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_core.ir import Value, is_known
+from gradserve_core.ir import Constant, Value, is_known
 from gradserve_core.primitives import elementwise as primitives
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE, Elementwise
+from gradserve_core.primitives.reduce import P_NORM, SUM
+from gradserve_core.primitives.shape import RESHAPE
 from gradserve_core.steps.operands import (
     Number,
     check_broadcast,
@@ -42,6 +44,33 @@ def _step(primitive: Elementwise) -> Callable[..., Value]:
     return steps[primitive.arity - 1]
 
 
+def _square(x: Value) -> Value:
+    """The square of an absolute value or of a 2-norm is smooth at 0, though those are not.
+
+    So it is computed without them, or its second derivative there would be 0.
+    """
+    return _smooth_square(x) or x * x
+
+
+def _smooth_square(x: Value, depth: int = 4) -> Value | None:
+    """It looks through the few equations that end a norm or a standard deviation."""
+    if not (x.equation and depth and kind_of(x.dtype) == "f"):
+        return None
+    primitive, (inner, *others), params, _, _ = x.equation
+    if primitive is primitives.absolute:
+        return primitives.convert(inner * primitives.conjugated(inner), x.dtype)
+    if primitive is P_NORM and (params["porder"], params["epsilon"]) == (2, 0):
+        return SUM(_square(inner), axes=params["axes"])
+    # A standard deviation divides its norm by a known number, and in float64.
+    divisor = others[0] if primitive is primitives.divide and x.dtype.itemsize == 8 else None
+    is_scaled = isinstance(divisor, Constant) and divisor.slot is None
+    if (is_scaled or primitive in (RESHAPE, primitives.CONVERT)) and (
+        found := _smooth_square(inner, depth - 1)
+    ):
+        return found / others[0] / others[0] if is_scaled else primitive(found, **params)
+    return None
+
+
 def add(x: Value, y: Value) -> Value:
     x, y = together(x, y)
     return x | y if x.dtype == MASK else x + y
@@ -49,7 +78,7 @@ def add(x: Value, y: Value) -> Value:
 
 def multiply(x: Value, y: Value) -> Value:
     x, y = together(x, y)
-    return x & y if x.dtype == MASK else x * y
+    return x & y if x.dtype == MASK else _square(x) if x is y else x * y
 
 
 def power(x: Value, y: Value) -> Value:
@@ -57,7 +86,7 @@ def power(x: Value, y: Value) -> Value:
     if isinstance(y, Number) and base.dtype.kind == "i" and y.number < 0:
         raise InvalidArgumentError("an integer has no negative power; use astype first", "y")
     if isinstance(y, Number) and is_known(y, 2):
-        return base * base
+        return _square(base)
     if isinstance(y, Number) and is_known(y, -1):
         return primitives.divide(1, base)
     return primitives.power(base, exponent)
