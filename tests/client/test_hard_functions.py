@@ -89,6 +89,21 @@ CASES = {
         f4(-30, -70),
         [4 * np.exp(-60), np.exp(-70)],
     ),
+    # The single ops' hard inputs are as right inside a graph.
+    "a cumprod with a zero": (lambda x: np.cumprod(x).sum(), f4(2, 0, 4, 3), [1, 34, 0, 0]),
+    "a cumprod that overflows": (lambda x: np.cumprod(x).sum(), f4(2**70, 2**80), [2**80, 2**70]),
+    "a cumprod that underflows": (
+        lambda x: np.cumprod(x)[-1],
+        f4(2**-90, 2**-90, 2**90, 2**90),
+        [2.0**90] * 2 + [2.0**-90] * 2,
+    ),
+    "a prod with a zero": (np.prod, f4(7, 0, 2), [0, 14, 0]),
+    "a prod that underflows": (np.prod, f4(2**-100, 2**-100, 2**100), [1, 1, 0]),
+    "a norm of zeros": (lambda x: np.linalg.norm(x, 3), f4(0, 0), [0, 0]),
+    "a norm whose squares overflow": (np.linalg.norm, f4(5e30, 12e30), [5 / 13, 12 / 13]),
+    "a norm's ties": (lambda x: np.linalg.norm(x, INF), f4(-3, 1, 3), [-0.5, 0, 0.5]),
+    "a NaN in one lane": (lambda x: x.max(1).sum(), f4([NAN, 1], [2, 2]), [[NAN] * 2, [0.5] * 2]),
+    "a logsumexp of inf": (functions.logsumexp, f4(2, INF), [0, 1]),
     # 16 bits.
     "a half's slope overflows": (
         lambda x: np.sum(1 / x) / 1024,
