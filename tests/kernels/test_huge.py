@@ -18,6 +18,8 @@ def cupy(cupy):
     if cupy.cuda.Device().mem_info[0] < 40e9:
         pytest.skip("needs 40 GB of free GPU memory")
     pool = cupy.cuda.MemoryPool()
+    # Its cache would otherwise fill the card, and other tests' servers could not start.
+    pool.set_limit(40 * 10**9)
     with cupy.cuda.using_allocator(pool.malloc):
         yield cupy
     pool.free_all_blocks()
