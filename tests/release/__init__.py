@@ -1,10 +1,8 @@
 """Holds today's code to what each release did. `python -m release.record` writes the records."""
 
-import io
 import json
 import os
 import subprocess
-import tarfile
 from pathlib import Path
 
 from servers import ROOT
@@ -22,8 +20,7 @@ def recorded(release, name):
 def unpack(release, folder):
     """Takes a release out of git. Returns the environment in which Python imports that code."""
     archive = subprocess.check_output(["git", "archive", release], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     roots = sorted({str(path.parent) for path in Path(folder).glob("*/gradserve*")})
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
     return {"PYTHONPATH": os.pathsep.join([*roots, *inherited])}
