@@ -1,4 +1,4 @@
-"""Defines the eight dtypes, how they promote, and the limits on a tensor's shape."""
+"""Defines the dtypes, how they promote, and the limits on a tensor's shape."""
 
 import math
 from collections.abc import Sequence
@@ -18,17 +18,22 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOATS: tuple[DType, ...] = (np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8"))
 INTEGERS: tuple[DType, ...] = (np.dtype("i4"), np.dtype("i8"))
 COMPLEX: tuple[DType, ...] = (np.dtype("c8"), np.dtype("c16"))
+# The single ops take these eight, and most kernels are compiled only for them.
 DTYPES = FLOATS + INTEGERS + COMPLEX
-# A comparison gives MASK, and NumPy squares a MASK to INT8. Both exist only inside a program.
 MASK: DType = np.dtype(bool)
 INT8: DType = np.dtype("i1")
+UINT64: DType = np.dtype("u8")
+OTHER_INTEGERS: tuple[DType, ...] = (INT8, *map(np.dtype, ("i2", "u1", "u2", "u4")), UINT64)
+# Resident tensors and programs may have any of these.
+ALL_DTYPES = (*DTYPES, MASK, *OTHER_INTEGERS)
 
 # NumPy recomputes dtype.name on each use, which is slow enough to show in a small call.
-NAMES = {dtype: dtype.name for dtype in DTYPES}
+NAMES = {dtype: dtype.name for dtype in ALL_DTYPES}
 # A dtype is spelt by name or by type string, except that bfloat16's, "<V2", means any two bytes.
 SPELLINGS = {name: dtype for dtype, name in NAMES.items()} | {
-    dtype.str: dtype for dtype in DTYPES if dtype != BFLOAT16
+    dtype.str: dtype for dtype in ALL_DTYPES if dtype != BFLOAT16
 }
+_KINDS = dict(zip("biufVc", "biiffc", strict=True))
 
 
 class Tensor(Protocol):
@@ -75,8 +80,8 @@ def _promote(*operands: DType | tuple[type]) -> DType:
 
 
 def kind_of(dtype: DType) -> str:
-    """Returns NumPy's kind letter (b, i, f or c), but with f for bfloat16, where NumPy says V."""
-    return "f" if dtype.kind == "V" else dtype.kind
+    """Returns b, i, f or c. Unlike in NumPy, bfloat16 is f and the unsigned integers are i."""
+    return _KINDS[dtype.kind]
 
 
 def has_gradient(dtype: DType) -> bool:
@@ -89,16 +94,16 @@ def real_dtype(dtype: DType) -> DType:
 
 def tangent_dtype(dtype: DType) -> DType:
     """Returns the dtype of a value's derivatives, which is float32 for 16-bit values."""
-    return FLOATS[2] if dtype.itemsize == 2 else dtype
+    return FLOATS[2] if dtype.itemsize == 2 and dtype.kind in "fV" else dtype
 
 
 def widest(dtypes: Sequence[DType]) -> DType:
     """Returns the dtype in which Python numbers lose least. Any float is wider than an integer."""
-    return max(dtypes, key=lambda dtype: (dtype.kind != "i", dtype.itemsize), default=FLOATS[-1])
+    return max(dtypes, key=lambda dtype: (has_gradient(dtype), dtype.itemsize), default=FLOATS[-1])
 
 
 def unsupported_dtype(
-    field: str, name: str, supported: Sequence[DType] = DTYPES
+    field: str, name: str, supported: Sequence[DType] = ALL_DTYPES
 ) -> InvalidArgumentError:
     choices = ", ".join(NAMES[dtype] for dtype in supported)
     return InvalidArgumentError(f"{field} has dtype {quote(name)}; use one of {choices}", field)

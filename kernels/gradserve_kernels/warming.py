@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from gradserve_core.dtypes import DTYPES, DType, TensorType
-from gradserve_kernels import elementwise
-from gradserve_kernels.index import gather, sort
-from gradserve_kernels.linalg import matmul
-from gradserve_kernels.ops import FAMILIES
-from gradserve_kernels.reduce import forward as reduce_forward
 from gradserve_kernels.runtime.cuda.launch import Kernel
 from gradserve_kernels.runtime.device import Device
 from gradserve_kernels.runtime.job import Job, implementation
@@ -24,19 +20,25 @@ if TYPE_CHECKING:
 
 # Between them, these shapes reach each of the CPU's Numba kernels.
 SHAPES = ((2, 8), (1 << 17, 1))
-_FAMILIES = (*FAMILIES, reduce_forward, gather, elementwise, scan_forward)
+_ROOT = Path(__file__).parent
+
+
+def _families(module: str) -> list[str]:
+    """Returns the names of the kernel families that have a module of that name."""
+    folders = (path.parent.relative_to(_ROOT.parent) for path in _ROOT.rglob(f"{module}.py"))
+    return sorted(".".join(folder.parts) for folder in folders)
 
 
 def all_kernels(dtypes: Sequence[DType] = DTYPES) -> set[Kernel]:
     """Returns every CUDA kernel of this project that a request in these dtypes can need."""
-    plans = [import_module(f"{family.__name__}.plan") for family in _FAMILIES]
+    plans = [import_module(f"{family}.plan") for family in _families("plan")]
     return {kernel for plan in plans for dtype in dtypes for kernel in plan.kernels_for(dtype)}
 
 
 def import_kernels(device: Device) -> None:
     """Imports every kernel family at start-up, since later no file descriptor may be free."""
-    for family in (*_FAMILIES, matmul, sort):
-        implementation(family.__name__, device.backend)
+    for family in _families("cpu"):
+        implementation(family, device.backend)
 
 
 def warm(device: Device, dtypes: Sequence[DType]) -> None:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Importing the first three adds their rules.
-from gradserve.tracing import assignment, reductions, shapes, trees  # noqa: F401
+# Importing the rules registers them.
+from gradserve.tracing import rules, trees  # noqa: F401
 from gradserve.tracing.labels import labels_of
 from gradserve.tracing.steps import converted, lift
 from gradserve.tracing.trace import Trace

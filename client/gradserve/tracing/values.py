@@ -13,7 +13,8 @@ from gradserve.tracing.trace import Trace
 from gradserve_core.dtypes import MASK, DType, Shape
 from gradserve_core.errors import TraceError
 
-# By NumPy's function or ufunc, or by an operator's name. The rules' modules fill it.
+# By NumPy's function or ufunc, by (ufunc, method), by a full name in SciPy, or by an operator's
+# name. The rules' modules fill it.
 RULES: dict[object, Callable[..., Any]] = {}
 _ARRAY_ATTRIBUTES = frozenset(dir(np.ndarray))
 
@@ -53,9 +54,12 @@ class Symbolic(NDArrayOperatorsMixin, Labelled):
         return (self[row] for row in range(len(self)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        title = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        name, is_call = ufunc.__name__, method == "__call__"
+        # The client does not import SciPy, so the rules know its ufuncs by name.
+        key = ufunc if getattr(np, name, None) is ufunc else f"scipy.special.{name}"
+        title = (f"np.{name}" if key is ufunc else str(key)) + f".{method}" * (not is_call)
         (out,) = options.pop("out", [None])[:1]
-        result = _apply(ufunc if method == "__call__" else None, title, inputs, options)
+        result = apply(key if is_call else (key, method), title, inputs, options)
         # `total += ...` makes a new scalar, which others who hold the old one never see.
         if out is None or (out is inputs[0] and is_scalar(out)):
             return result
@@ -64,16 +68,16 @@ class Symbolic(NDArrayOperatorsMixin, Labelled):
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         title = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
         others = {name: value for name, value in options.items() if name != "out"}
-        result = _apply(function, title, arguments, others)
+        result = apply(function, title, arguments, others)
         if (out := options.get("out")) is None:
             return result
         return RULES["overwrite"](out, result, title, broadcasts=function is np.clip)
 
     def __getitem__(self, index: object) -> Any:
-        return _apply("getitem", "indexing", (self, index), {})
+        return apply("getitem", "indexing", (self, index), {})
 
     def __setitem__(self, index: object, value: object) -> None:
-        result = _apply("setitem", "assignment", (self, index, value), {})
+        result = apply("setitem", "assignment", (self, index, value), {})
         RULES["overwrite"](self, result, "assignment")
 
     def __eq__(self, other: object) -> Any:
@@ -112,7 +116,7 @@ class Symbolic(NDArrayOperatorsMixin, Labelled):
     swapaxes = partialmethod(_method, np.swapaxes)
 
     def copy(self, *arguments: Any, **options: Any) -> Any:
-        return _apply("copy", ".copy", (self, *arguments), options)
+        return apply("copy", ".copy", (self, *arguments), options)
 
     def flatten(self) -> Any:
         return self.ravel().copy()
@@ -226,7 +230,7 @@ def starts_as_array(value: object) -> bool:
     return value.is_array if isinstance(value, Symbolic) else not np.isscalar(value)
 
 
-def _apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
+def apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
     if (trace := Trace.active()) is None and key not in (np.shape, np.ndim, np.size):
         raise TraceError(
             f"{title} works on a resident or traced tensor only inside a function that "

@@ -55,7 +55,7 @@ def least(x: Node, axes: Shape, **options: Any) -> Node:
 
 def widened(x: Node) -> Node:
     """In one of the few dtypes that all kernels have: int64, or a float of 32 bits or more."""
-    return cast(x, np.dtype("i8") if x.dtype.kind in "bi" else tangent_dtype(x.dtype))
+    return cast(x, np.dtype("i8") if x.dtype.kind in "biu" else tangent_dtype(x.dtype))
 
 
 def _mirrored(x: Node) -> Node:

@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-from gradserve_compiler.lowering import folds, kernels, nodes
+from gradserve_compiler.lowering import folds, indexing, kernels, linalg, nodes
 from gradserve_compiler.lowering.nodes import Assigned, Fill, Input, Node, Overwritten, Pointwise
 from gradserve_compiler.lowering.schedule import schedule
 from gradserve_compiler.running import Loop, Schedule
 from gradserve_compiler.transforms.loops import MAP, Flags
 from gradserve_core.dtypes import MASK, TensorType
 from gradserve_core.ir import Constant, Equation, Primitive, Program, Value, closed, evaluate
-from gradserve_core.primitives import elementwise, index, linalg, reduce, scan, shape
+from gradserve_core.primitives import elementwise, index, reduce, shape
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
 from gradserve_kernels.runtime.job import Job
 
@@ -110,19 +109,13 @@ LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     shape.TRANSPOSE: nodes.transpose,
     index.SLICE: _slice,
     index.UPDATE: _update,
-    index.TOP_INDICES: kernels.top_indices,
-    index.GATHER: kernels.gather,
-    index.SCATTER: kernels.scatter,
     reduce.SUM: folds.total,
     reduce.MEAN: folds.mean,
     reduce.PROD: folds.product,
     reduce.MAX: folds.greatest,
     reduce.MIN: folds.least,
-    reduce.REDUCTION_VJP: kernels.reduction_vjp,
-    scan.CUMSUM: partial(kernels.cumulative, "Sums"),
-    scan.CUMPROD: partial(kernels.cumulative, "Products"),
-    scan.CUMPROD_VJP: kernels.cumprod_vjp,
-    scan.LINEAR_RECURRENCE: kernels.linear_recurrence,
-    linalg.DOT: kernels.dot,
+    **indexing.LOWERINGS,
+    **kernels.LOWERINGS,
+    **linalg.LOWERINGS,
     MAP: _map,
 }

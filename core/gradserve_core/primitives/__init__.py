@@ -1,5 +1,7 @@
 """The primitives that programs are made of. Importing this fills `ir.PRIMITIVES`."""
 
-from gradserve_core.primitives import elementwise, index, linalg, reduce, scan, shape
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["elementwise", "index", "linalg", "reduce", "scan", "shape"]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

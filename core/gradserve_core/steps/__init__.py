@@ -6,14 +6,10 @@ and the tracer runs them to learn each result's shape and dtype.
 """
 
 from collections.abc import Callable
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
-from gradserve_core.steps import elementwise, lanes, linalg, reductions, shapes
-
-STEPS: dict[str, Callable[..., Any]] = {
-    **elementwise.STEPS,
-    **reductions.STEPS,
-    **lanes.STEPS,
-    **shapes.STEPS,
-    "matmul": linalg.matmul,
-}
+STEPS: dict[str, Callable[..., Any]] = {}
+for _module in iter_modules(__path__):
+    STEPS |= getattr(import_module(f"{__name__}.{_module.name}"), "STEPS", {})

@@ -18,3 +18,6 @@ def matmul(x: Value, y: Value) -> Value:
     right = reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else y
     product = linalg.matmul(*(widened(integers_as_int64(each)) for each in (left, right)))
     return in_dtype(reshape(product, shape), x.dtype)
+
+
+STEPS = {"matmul": matmul}

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gradserve_core.dtypes import MASK, DType, Shape, promote
+from gradserve_core.dtypes import MASK, UINT64, DType, Shape, promote
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.ir import Constant, Value, constant
-from gradserve_core.primitives.elementwise import convert, not_equal
+from gradserve_core.primitives.elementwise import convert, not_equal, widened
 from gradserve_core.primitives.elementwise_rules import broadcast_shapes
 
 # These numbers can change how a step is computed, as in `x ** 2` and `1 / (1 + exp(x))`.
@@ -30,8 +30,8 @@ def literal_class(op: str, number: object) -> object:
     # Only an assignment puts a float into an integer tensor.
     if type(number) is float and op != "set_value":
         return "float"
-    fits = sum(-(2**bits) <= number < 2**bits for bits in (7, 31, 63))
-    return type(number).__name__, fits, op == "power" and number < 0
+    fits = sum(-(2**bits) <= number < 2**bits for bits in (7, 8, 15, 16, 31, 32, 63))
+    return type(number).__name__, fits, number < 0
 
 
 def promoted(*values: Value, floating: bool = False) -> list[Value]:
@@ -59,7 +59,17 @@ def in_dtype(value: Value, dtype: DType) -> Value:
 
 def integers_as_int64(value: Value) -> Value:
     """NumPy's sums and products do this to integers and masks."""
-    return convert(value, np.dtype("i8")) if value.dtype.kind in "bi" else value
+    return convert(value, np.dtype("i8")) if value.dtype.kind in "biu" else value
+
+
+def summed_dtype(dtype: DType) -> DType:
+    """The dtype of NumPy's sums and products. An int64 one has the same bits as a uint64 one."""
+    return {"b": np.dtype("i8"), "i": np.dtype("i8"), "u": UINT64}.get(dtype.kind, dtype)
+
+
+def order_key(value: Value) -> Value:
+    """Real numbers in the same order, as int64, float32 or float64, which all kernels have."""
+    return integers_as_int64(value + 2**63 if value.dtype == UINT64 else widened(value))
 
 
 def check_broadcast(*shapes: Shape) -> Shape:

@@ -1,13 +1,12 @@
-"""NumPy's elementwise functions and matrix products, as steps."""
+"""NumPy's elementwise functions, as steps."""
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gradserve.tracing.rules.copies import astype
 from gradserve.tracing.steps import (
-    converted,
     elementwise,
     lift,
     operands,
@@ -15,7 +14,7 @@ from gradserve.tracing.steps import (
     step,
     weak_if_all_are,
 )
-from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar
+from gradserve.tracing.values import RULES, Symbolic, Traced
 from gradserve_core.dtypes import MASK
 from gradserve_core.errors import TraceError
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
@@ -45,24 +44,6 @@ RULES.update({each: _ufunc(op, each) for op, each in _UFUNCS.items() if isinstan
 RULES[np.square] = lambda x: elementwise("power", *_as_numpy_casts(np.square, (x,)), 2)
 
 
-@rule_for(np.positive)
-def _same(x: Any) -> Traced:
-    x = lift(x)
-    return weak_if_all_are(Traced(x.trace, x.name, x.shape, x.dtype), [x])
-
-
-RULES[np.copy] = lambda a: _same(a).as_array()
-RULES["copy"] = lambda a: _same(a).as_array(not is_scalar(a))
-
-
-@rule_for(np.astype)
-def astype(value: Any, dtype: Any, *, copy: bool = True) -> Traced:
-    x, dtype = lift(value), np.dtype(dtype)
-    if dtype == x.dtype and not (copy or x.is_weak):
-        return x
-    return converted(x, dtype).as_array(not is_scalar(value))
-
-
 def _logical(op: str, is_bitwise: bool, *values: Any) -> Traced:
     given = [lift(value) for value in values]
     if is_bitwise and any(each.dtype != MASK for each in given):
@@ -89,22 +70,3 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     given = {name: value for name, value in named if value is not None}
     result = step("clip", dict(zip(given, operands(*given.values())[0], strict=True)))
     return weak_if_all_are(result, given.values())
-
-
-@rule_for(np.matmul)
-def _matmul(x: Any, y: Any) -> Traced:
-    x, y = map(lift, operands(x, y)[0])
-    return step("matmul", {"x": x, "y": y})
-
-
-@rule_for(np.dot)
-def _dot(a: Any, b: Any) -> Any:
-    if not (np.ndim(a) and np.ndim(b)):
-        # np.dot makes arrays of both, so a number is not weak here.
-        a, b = lift(a), lift(b)
-        return step("multiply", {"x": a, "y": b})
-    if np.ndim(b) <= 2:
-        return _matmul(a, b)
-    columns = np.moveaxis(b, -2, 0)
-    product = _matmul(a, columns.reshape(len(columns), math.prod(columns.shape[1:])))
-    return product.reshape(*product.shape[:-1], *columns.shape[1:]).copy()

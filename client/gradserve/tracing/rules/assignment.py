@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradserve.tracing.arithmetic import astype
+from gradserve.tracing.rules.copies import astype
 from gradserve.tracing.steps import rule_for
 from gradserve.tracing.values import Symbolic, Traced
 from gradserve_core.errors import TraceError

@@ -1,4 +1,4 @@
-"""What a graph can do and NumPy has no function for. They work on plain arrays too."""
+"""Scans, topk and set_value."""
 
 from itertools import pairwise
 from typing import Any
@@ -6,22 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradserve.tracing import reductions, shapes
-from gradserve.tracing.steps import elementwise, lift, operands, step
+from gradserve.tracing.rules import indexing, scans
+from gradserve.tracing.steps import lift, operands, step
 from gradserve.tracing.values import Symbolic, Traced
 from gradserve_core.dtypes import promote
 from gradserve_core.primitives import formulas
-
-__all__ = [
-    "cumprod",
-    "cumsum",
-    "linear_recurrence",
-    "logsumexp",
-    "set_value",
-    "sigmoid",
-    "softmax",
-    "topk",
-]
 
 
 def cumprod(x: Any, axis: int | None, *, exclusive: bool = False, reverse: bool = False) -> Any:
@@ -49,32 +38,6 @@ def linear_recurrence(a: Any, b: Any, axis: int, reverse: bool = False) -> Any:
     return result.astype(dtype)
 
 
-def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """`log(sum(exp(x)))`, without overflow."""
-    if isinstance(x, Symbolic):
-        return reductions.reduction("logsumexp", x, axis, keepdims)
-    shift = np.nan_to_num(np.max(_floating(x), axis, keepdims=True, initial=-np.inf), True, 0, 0, 0)
-    with np.errstate(divide="ignore"):
-        result = np.log(np.sum(np.exp(x - shift), axis, keepdims=True)) + shift
-    return result if keepdims else np.squeeze(result, axis)[()]
-
-
-def sigmoid(x: Any) -> Any:
-    """`1 / (1 + exp(-x))`, without overflow."""
-    if isinstance(x, Symbolic):
-        return elementwise("sigmoid", x)
-    return formulas.sigmoid(_floating(x))
-
-
-def softmax(x: Any, axis: int = -1) -> Any:
-    """`exp(x) / sum(exp(x))` along the axis, without overflow."""
-    if isinstance(x, Symbolic):
-        axis = normalize_axis_index(axis, x.ndim)
-        return step("softmax", {"x": lift(x)}, axis=axis)
-    weights = np.exp(_floating(x) - np.max(_floating(x), axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
-
-
 def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, Any]:
     """The k largest or smallest along the axis, in order, and their indices."""
     shape, axis = list(np.shape(x)), normalize_axis_index(axis, np.ndim(x))
@@ -92,19 +55,15 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, 
 def set_value(x: Any, index: object, value: Any) -> Any:
     """A copy of x with `x[index] = value` done. Write the index as in `np.s_[::2, 3]`."""
     if isinstance(x, Symbolic) or isinstance(value, Symbolic):
-        return shapes.set_value(x, index, value)
+        return indexing.set_value(x, index, value)
     result = np.array(x)
     result[index] = value  # type: ignore[call-overload]
     return result
 
 
-def _floating(x: Any) -> Any:
-    return np.asarray(x, promote(np.asarray(x).dtype, 1.0))
-
-
 def _scan(op: str, identity: int, x: Any, axis: int | None, exclusive: bool, reverse: bool) -> Any:
     if isinstance(x, Symbolic):
-        return reductions.scan(op, x, axis, exclusive=exclusive, reverse=reverse)
+        return scans.scan(op, x, axis, exclusive=exclusive, reverse=reverse)
     x, axis = np.ravel(x) if axis is None or not np.ndim(x) else np.asarray(x), axis or 0
     rows = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
     if exclusive:

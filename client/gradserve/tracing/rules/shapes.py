@@ -6,12 +6,11 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gradserve.tracing.arithmetic import astype
-from gradserve.tracing.steps import lift, operand, operands, rule_for, stand_in, step
+from gradserve.tracing.rules.copies import astype
+from gradserve.tracing.steps import lift, operands, rule_for, stand_in, step
 from gradserve.tracing.values import RULES, Traced, View, is_scalar
 from gradserve_core.dtypes import Shape
-from gradserve_core.errors import InvalidArgumentError, TraceError
-from gradserve_core.indexing import index_lists
+from gradserve_core.errors import TraceError
 
 RULES[np.shape] = lambda a: a.shape
 RULES[np.ndim] = lambda a: a.ndim
@@ -69,49 +68,14 @@ for _function in (np.transpose, np.swapaxes, np.moveaxis):  # type: ignore[assig
     RULES[_function] = _permuting(_function)
 
 
-def _lists(index: object, shape: Shape) -> dict[str, list[int]]:
-    try:
-        lists = index_lists(index, shape)
-    except InvalidArgumentError as error:
-        if "index array" not in error.detail:
-            raise IndexError(error.detail) from None
-        raise TraceError(f"{error.detail}; for a mask, use np.where") from None
-    return {
-        key: items for key, items in lists.items() if items or key in ("axes", "starts", "ends")
-    }
-
-
-@rule_for("getitem")
-def _get_item(x: Any, index: Any) -> Traced:
-    x = lift(x)
-    lists, like = _lists(index, x.shape), stand_in(x)[index]
-
-    def read(x: Traced) -> Traced:
-        return step("slice", {"x": x}, **lists)
-
-    def write(x: Traced, new: Traced) -> Traced:
-        return step("set_value", {"x": x, "value": new}, **lists)
-
-    result = read(x).as_array(isinstance(like, np.ndarray))
-    # NumPy copies if the index holds a 0-d array.
-    return result if like.flags.owndata else result.viewing(View(x, read, write))
-
-
-@rule_for("setitem")
-def set_value(x: Any, index: Any, value: Any) -> Traced:
-    x = lift(x)
-    value, lists = operand(value, x.dtype), _lists(index, x.shape)
-    return step("set_value", {"x": x, "value": value}, **lists).as_array()
-
-
 def _along(axis: int, part: slice | int) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, part)
 
 
 @rule_for(np.flip)
-def _flip(m: Any, axis: Any = None) -> Traced:
+def _flip(m: Any, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return _get_item(m, tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim)))
+    return lift(m)[tuple(slice(None, None, -1 if n in axes else None) for n in range(m.ndim))]
 
 
 @rule_for(np.diff)

@@ -1,0 +1,15 @@
+"""What a graph can do and NumPy has no function for. They work on plain arrays too."""
+
+from gradserve.functions.elementwise import logsumexp, sigmoid, softmax
+from gradserve.functions.lanes import cumprod, cumsum, linear_recurrence, set_value, topk
+
+__all__ = [
+    "cumprod",
+    "cumsum",
+    "linear_recurrence",
+    "logsumexp",
+    "set_value",
+    "sigmoid",
+    "softmax",
+    "topk",
+]

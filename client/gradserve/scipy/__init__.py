@@ -1,0 +1,1 @@
+"""SciPy, with functions that can be traced."""

@@ -1,0 +1,5 @@
+"""`scipy.signal`, with functions that can be traced."""
+
+from gradserve.tracing.mirror import mirror
+
+__getattr__ = mirror("scipy.signal")

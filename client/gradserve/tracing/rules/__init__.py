@@ -1,0 +1,7 @@
+"""How each NumPy or SciPy call becomes steps. Importing this fills `values.RULES`."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
