@@ -31,9 +31,6 @@ class Offload(OffloadBase):
     def _tensor(self, x: Any) -> Any:
         return jnp.asarray(x)
 
-    def _as_int32(self, mask: Any) -> Any:
-        return mask.astype(jnp.int32)
-
     def _described(self, argument: Any, keyword: str) -> Argument:
         # jit and grad make 0-d arrays of Python's numbers, which never change in place.
         return super()._described(argument, keyword)._replace(is_array=False)

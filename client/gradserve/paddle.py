@@ -11,11 +11,16 @@ from gradserve.adapters.backward import backward
 from gradserve.adapters.forward import Framework
 from gradserve.adapters.offload import OffloadBase
 from gradserve.adapters.op_spec import SECOND_DERIVATIVE, OpSpec
-from gradserve_core.dtypes import BFLOAT16, NAMES, DType, unsupported_dtype
+from gradserve_core.dtypes import BFLOAT16, NAMES, DType, has_gradient, unsupported_dtype
 
 __all__ = ["Offload"]
 
-_NUMPY_DTYPES = {getattr(paddle, name): dtype for dtype, name in NAMES.items()}
+# Of the unsigned integers, Paddle computes only with uint8.
+_NUMPY_DTYPES = {
+    getattr(paddle, name): dtype
+    for dtype, name in NAMES.items()
+    if dtype.kind != "u" or dtype.itemsize == 1
+}
 
 
 class Offload(OffloadBase):
@@ -23,9 +28,6 @@ class Offload(OffloadBase):
 
     def _dtype_name(self, value: Any) -> str:
         return str(value.dtype).removeprefix("paddle.") if isinstance(value, paddle.Tensor) else ""
-
-    def _as_int32(self, mask: Any) -> Any:
-        return mask.astype("int32")
 
     def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
         if not paddle.in_dynamic_mode():
@@ -70,7 +72,7 @@ class _OpRunner:
         self.spec, self._engine = spec, registry.find(spec.engine)
         self._function = registry.find(spec.graph) if spec.graph else None
         self._shapes = [tuple(x.shape) for x in inputs]
-        self.wanted = [not x.stop_gradient and _numpy_dtype(x).kind != "i" for x in inputs]
+        self.wanted = [not x.stop_gradient and has_gradient(_numpy_dtype(x)) for x in inputs]
         self._places = [x.place for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:

@@ -36,9 +36,6 @@ class Offload(OffloadBase):
     def _dtype_name(self, value: Any) -> str:
         return str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else ""
 
-    def _as_int32(self, mask: Any) -> Any:
-        return mask.int()
-
     def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
         # PyTorch would give a custom op's tangent as zeros.
         if any(forward_ad.unpack_dual(each).tangent is not None for each in inputs):

@@ -4,7 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradserve_core.dtypes import NAMES, DType, Shape, Tensor, check_shape, unsupported_dtype
+from gradserve_core.dtypes import (
+    DTYPES,
+    NAMES,
+    DType,
+    Shape,
+    Tensor,
+    check_shape,
+    unsupported_dtype,
+)
 from gradserve_core.errors import InvalidArgumentError, quote
 from gradserve_core.operands import NON_FINITE
 
@@ -87,6 +95,9 @@ def check_x_shape(x_shape: object, x: Tensor | None) -> Shape:
 
 
 def check_dtypes(x: Tensor | None, out_grad: Tensor, supported: Sequence[DType]) -> DType:
+    for field, each in (("x", x), ("out_grad", out_grad)):
+        if each is not None and each.dtype not in DTYPES:
+            raise unsupported_dtype(field, NAMES[each.dtype], supported)
     if x is not None and x.dtype != out_grad.dtype:
         detail = (
             f"out_grad is {NAMES[out_grad.dtype]} but x is {NAMES[x.dtype]}; give both one dtype"

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_core.dtypes import MAX_RANK, NAMES, DType, Shape, check_shape, unsupported_dtype
+from gradserve_core.dtypes import (
+    DTYPES,
+    MASK,
+    MAX_RANK,
+    NAMES,
+    DType,
+    Shape,
+    check_shape,
+    unsupported_dtype,
+)
 from gradserve_core.errors import InvalidArgumentError, quote
 
 _PLAIN_NUMBERS = (bool, int, float, complex)
@@ -19,8 +28,8 @@ def as_arrays(
     """Converts operands to arrays. Lists and numbers take the dtype of the arrays beside them.
 
     Arrays keep their dtype. With no array beside them, lists and numbers are float64, or complex128
-    if one is complex. `indices` is an exception: no other operand takes its dtype, and as a list it
-    is int64.
+    if one is complex. They never take the dtype of `indices`, of a mask, or of small or unsigned
+    integers. As a list, `indices` is int64.
     """
     arrays = {
         name: _typed(name, value, to_array) for name, value in operands.items() if not _bare(value)
@@ -28,6 +37,7 @@ def as_arrays(
     bare = {name: _numbers(name, value) for name, value in operands.items() if name not in arrays}
     if bare:
         lenders = [array.dtype for name, array in arrays.items() if name != "indices"]
+        lenders = [dtype for dtype in lenders if dtype in DTYPES]
         is_complex = any(numbers.dtype.kind == "c" for numbers in bare.values())
         shared = lenders[0] if lenders else np.dtype("c16" if is_complex else "f8")
         for name, numbers in bare.items():
@@ -113,12 +123,14 @@ def _cast(field: str, numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
     if numbers.dtype.kind == "c" and dtype.kind != "c":
         raise _misfit(field, "complex numbers", dtype)
     try:
-        wide = numbers.astype(dtype if dtype.kind == "i" else np.promote_types(dtype, "f8"))
+        wide = numbers.astype(dtype if dtype.kind in "biu" else np.promote_types(dtype, "f8"))
     except (OverflowError, ValueError) as error:
         raise _misfit(field, "a number out of range", dtype) from error
-    if dtype.kind == "i":
+    if dtype.kind in "biu":
         if (wide != numbers).any():
-            raise _misfit(field, "a fraction", dtype)
+            raise _misfit(
+                field, "other numbers than 0 and 1" if dtype == MASK else "a fraction", dtype
+            )
         return wide
     with np.errstate(over="ignore"):
         array = wide.astype(dtype, copy=False)

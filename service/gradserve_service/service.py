@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from gradserve_compiler import running
-from gradserve_core.dtypes import NAMES, SPELLINGS, DType
+from gradserve_core.dtypes import DTYPES, MASK, NAMES, SPELLINGS, DType
 from gradserve_core.errors import DeviceLostError, quote
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.runtime.compiling import kernels_ready
@@ -89,8 +89,8 @@ class Service:
 
 def _dtypes(text: str) -> list[DType]:
     names = [name.strip() for name in text.split(",") if name.strip() not in ("", "none")]
-    if unknown := [name for name in names if name not in SPELLINGS]:
-        choices = ", ".join(NAMES.values())
+    if unknown := [name for name in names if SPELLINGS.get(name, MASK) not in DTYPES]:
+        choices = ", ".join(NAMES[dtype] for dtype in DTYPES)
         raise StartError(f"--warm has {quote(unknown[0])}; it takes none, or any of {choices}")
     return [SPELLINGS[name] for name in names]
 

@@ -8,7 +8,7 @@ from gradserve import registry
 from gradserve.graph_requests import outer, wrapped
 from gradserve.tracing.capture import capture
 from gradserve.tracing.values import Symbolic
-from gradserve_core.dtypes import NAMES, SPELLINGS, Shape, unsupported_dtype
+from gradserve_core.dtypes import SPELLINGS, Shape, has_gradient, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError, TraceError
 
 
@@ -44,10 +44,7 @@ class Slot(Symbolic):
 
 
 class Function(registry.Findable):
-    """Traced once, so that the backward is of what the forward computed.
-
-    A mask comes as int32, since the wire has no bool.
-    """
+    """Traced once, so that the backward is of what the forward computed."""
 
     def __init__(self, source: int, given: Sequence[Argument]) -> None:
         places = [place for place, each in enumerate(given) if each.dtype]
@@ -56,28 +53,20 @@ class Function(registry.Findable):
         arguments = [registry.find(each.handle) if each.handle else each.value for each in given]
         for number, place in enumerate(places):
             tensor = given[place]
-            dtype = "int32" if tensor.dtype == "bool" else tensor.dtype
-            arguments[place] = Slot(number, tensor.shape or (), dtype, tensor.is_array)
+            arguments[place] = Slot(number, tensor.shape or (), tensor.dtype, tensor.is_array)
 
-        def with_masks(*values: Any) -> Any:
-            pairs = [
-                (each.keyword, value != 0 if each.dtype == "bool" else value)
-                for value, each in zip(values, given, strict=True)
-            ]
+        def with_keywords(*values: Any) -> Any:
+            pairs = [(each.keyword, value) for value, each in zip(values, given, strict=True)]
             keywords = {keyword: value for keyword, value in pairs if keyword}
             function = registry.find(source).function
             return function(*(value for keyword, value in pairs if not keyword), **keywords)
 
-        varying = [place for place in places if arguments[place].dtype.kind != "i"]
-        self._graph = graph = capture(with_masks, arguments, {}, varying, copy=True)
+        varying = [place for place in places if has_gradient(arguments[place].dtype)]
+        self._graph = graph = capture(with_keywords, arguments, {}, varying, copy=True)
         self._names = dict(zip(map(places.index, varying), graph.wrt, strict=True))
         if not graph.value.structure.is_leaf():
             raise TraceError("a function that is offloaded must return one tensor")
         self._output, (self.shape, self.dtype) = graph.value.outputs[0]
-        if self.dtype not in NAMES:
-            raise InvalidArgumentError(
-                f"the function's result is {self.dtype}; use astype", "output"
-            )
 
     def forward(self, engine: Any, tensors: Sequence[Any], batch: Shape = ()) -> Any:
         out = engine._run_graph(self._request(tensors, batch) | {"wrt": []})["out"]

@@ -44,9 +44,6 @@ class OffloadBase(ABC):
     def _dtype_name(self, value: Any) -> str:
         """Returns NumPy's name for a tensor's dtype, or "" if it is not the framework's tensor."""
 
-    @abstractmethod
-    def _as_int32(self, mask: Any) -> Any: ...
-
     def _traced(self, source: int, arguments: Sequence[Argument]) -> tuple[int, object]:
         """Traces a function. Returns its registry key, and an object that keeps it alive."""
         return id(function := Function(source, arguments)), function
@@ -91,8 +88,7 @@ class OffloadBase(ABC):
             names = [""] * len(given) + list(keywords)
             described = [self._described(*each) for each in zip(arguments, names, strict=True)]
             key, _alive = self._traced(id(source), described)
-            pairs = [(a, b.dtype) for a, b in zip(arguments, described, strict=True) if b.dtype]
-            tensors = [self._as_int32(a) if dtype == "bool" else a for a, dtype in pairs]
+            tensors = [a for a, b in zip(arguments, described, strict=True) if b.dtype]
             return self._apply(OpSpec("graph", self._engine, graph=key), *tensors)[0]
 
         return offloaded

@@ -8,7 +8,7 @@ import numpy as np
 # Importing the rules registers them.
 from gradserve.tracing import rules, trees  # noqa: F401
 from gradserve.tracing.labels import labels_of
-from gradserve.tracing.steps import converted, lift
+from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Symbolic, Traced, starts_as_array
 from gradserve_core.dtypes import COMPLEX, FLOATS, NAMES, TensorType, has_gradient, widest
@@ -19,13 +19,10 @@ LARGEST_HALF = 65504
 
 
 class Output(NamedTuple):
-    """A leaf of a function's result. The wire has no masks, so one travels as int32."""
+    """A leaf of a function's result."""
 
     name: str
     type: TensorType
-
-    def restored(self, found: Any) -> Any:
-        return found.astype(self.type.dtype, copy=False) if isinstance(found, np.ndarray) else found
 
 
 class Results(NamedTuple):
@@ -41,7 +38,7 @@ class Results(NamedTuple):
     def filled(self, found: Iterable[Any]) -> Any:
         """The tree, with the next of what was found in place of each output."""
         rest = iter(found)
-        leaves = [x.restored(next(rest)) if isinstance(x, Output) else x for x in self.leaves]
+        leaves = [next(rest) if isinstance(x, Output) else x for x in self.leaves]
         return self.structure.unflatten(leaves)
 
 
@@ -166,8 +163,7 @@ def _results(tree: Any, is_sent: Sequence[bool] | None) -> Results:
     for at, leaf in enumerate(leaves):
         if isinstance(leaf, Symbolic) or (is_sent and is_sent[at] and trees.is_tensor(leaf)):
             out = lift(leaf)
-            sent = out if out.dtype in NAMES else converted(out, np.dtype("i4"))
-            leaves[at] = Output(sent.name, TensorType(out.shape, out.dtype))
+            leaves[at] = Output(out.name, TensorType(out.shape, out.dtype))
     return Results(leaves, structure)
 
 

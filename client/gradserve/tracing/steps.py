@@ -8,7 +8,7 @@ import numpy as np
 from gradserve.tracing.inference import result_types
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import RULES, Symbolic, Traced, is_scalar, starts_as_array
-from gradserve_core.dtypes import INT8, INTEGERS, MASK, NAMES, DType, promote, unsupported_dtype
+from gradserve_core.dtypes import MASK, NAMES, UINT64, DType, kind_of, promote, unsupported_dtype
 from gradserve_core.errors import TraceError
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -46,12 +46,8 @@ def lift(value: Any) -> Traced:
             raise TraceError(f"{value!r} is left over from another call; do not keep traced values")
         return value
     tensor: Any = value if isinstance(value, Symbolic) else _array(value)
-    if tensor.dtype == MASK:
-        return step("not_equal", {"x": lift(tensor.astype("f2")), "y": 0})
     if tensor.dtype not in NAMES:
-        if not np.can_cast(tensor.dtype, "i8"):
-            raise unsupported_dtype("a constant", tensor.dtype.name)
-        tensor = tensor.astype("i8")
+        raise unsupported_dtype("a constant", tensor.dtype.name)
     constant = Traced(trace, trace.constant(tensor), tensor.shape, tensor.dtype)
     constant.is_constant = True
     return constant.as_array(starts_as_array(value))
@@ -60,7 +56,7 @@ def lift(value: Any) -> Traced:
 def converted(x: Traced, dtype: DType) -> Traced:
     if dtype == MASK:
         return step("not_equal", {"x": x, "y": 0})
-    if dtype not in NAMES and dtype != INT8:
+    if dtype not in NAMES:
         raise unsupported_dtype("astype's result", dtype.name)
     return step("astype", {"x": x}, dtype=dtype.name)
 
@@ -73,32 +69,53 @@ def operands(*values: Any) -> tuple[list[Any], DType]:
     ]
     dtype = promote(*[0.0 if is_weak(each) else getattr(each, "dtype", each) for each in given])
     for place, each in enumerate(given):
-        # The wire has no complex number and no small integer, so those go in the result's dtype.
-        if type(each) is complex or (type(each) is np.ndarray and _is_small_integer(each.dtype)):
+        # A step has no complex numbers among its operands, so those go as tensors.
+        if type(each) is complex:
             given[place] = lift(np.asarray(each, dtype))
         elif is_weak(each) and each.dtype != dtype:
             given[place] = converted(lift(each), dtype)
         else:
-            given[place] = operand(each, dtype)
+            given[place] = operand(each, dtype) if type(each) in NUMBERS else lift(each)
     return given, dtype
 
 
 def operand(value: Any, dtype: DType) -> Any:
     """A traced value, or a number that the wire can carry, for a step that computes in `dtype`."""
+    if _is_scalar_of(value, dtype):
+        value = value.item()
     if type(value) not in NUMBERS:
         return lift(value)
     if type(value) is not int or -(2**63) <= value < 2**63:
         return value
-    if dtype in INTEGERS:
+    if dtype == UINT64 and 0 <= value < 2**64:
+        return lift(np.uint64(value))
+    if kind_of(dtype) == "i":
         raise TraceError(f"an integer of over 63 bits does not fit {dtype}; use a float")
     return float(value)
 
 
 def elementwise(op: str, *values: Any) -> Traced:
-    if all(map(_is_ready, values)):
+    if not (is_ready := all(map(_is_ready, values))):
+        values = _with_numbers(values)
+    if is_ready or all(map(_is_ready, values)):
         return step(op, dict(zip("xyz", values, strict=False)))
     result = step(op, dict(zip("xyz", operands(*values)[0], strict=False)))
     return weak_if_all_are(result, values)
+
+
+def _with_numbers(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Turns NumPy's scalars into numbers where a stand-in has their dtype, so nothing is lost.
+
+    A loop over the elements of a plain array would otherwise send each as a tensor of its own.
+    """
+    dtypes = [each.dtype for each in values if isinstance(each, Symbolic) and not is_weak(each)]
+    return tuple(
+        each.item() if dtypes and _is_scalar_of(each, dtypes[0]) else each for each in values
+    )
+
+
+def _is_scalar_of(value: Any, dtype: DType) -> bool:
+    return isinstance(value, np.floating | np.signedinteger) and value.dtype == dtype
 
 
 def _is_ready(value: Any) -> bool:
@@ -143,7 +160,3 @@ def _needs_gradient(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(_needs_gradient(each) for each in value if type(each) not in NUMBERS)
     return getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True)
-
-
-def _is_small_integer(dtype: DType) -> bool:
-    return dtype.kind in "iu" and dtype not in INTEGERS

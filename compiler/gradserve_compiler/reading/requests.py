@@ -9,7 +9,6 @@ from gradserve_compiler.reading.transformations import check_has_gradient
 from gradserve_compiler.transforms.derivatives import pull_back
 from gradserve_compiler.transforms.simplify import forward_writes
 from gradserve_core.checks import check_result_shape, wrong
-from gradserve_core.dtypes import MASK, NAMES
 from gradserve_core.errors import InvalidArgumentError, quote
 from gradserve_core.ir import Value, closed, constant, evaluate
 
@@ -52,13 +51,7 @@ class RequestReader:
         reader = Reader(inputs, self._literals)
         reader.read(self._options["steps"])
         self.origins = reader.origins
-        outputs = [reader.named(field, name) for name in names]
-        for name, value in zip(names, outputs, strict=True):
-            if value.dtype not in NAMES:
-                kind = "a mask" if value.dtype == MASK else value.dtype.name
-                detail = f"output {quote(name)} is {kind}, which cannot leave the graph; use astype"
-                raise InvalidArgumentError(detail, field)
-        return outputs
+        return [reader.named(field, name) for name in names]
 
 
 def _inputs(tensors: Mapping[str, Value]) -> dict[str, Value]:

@@ -6,14 +6,20 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from gradserve_core.checks import Axes, check_epsilon, check_flag, check_number, check_ties
-from gradserve_core.dtypes import Shape, real_dtype
+from gradserve_core.dtypes import UINT64, Shape, real_dtype
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.gradients import AxisOption, Ties
 from gradserve_core.ir import Primitive, Value
 from gradserve_core.primitives import reduce
 from gradserve_core.primitives.elementwise import absolute, convert, in_double, widened
 from gradserve_core.primitives.shape import reshape
-from gradserve_core.steps.operands import check_real, integers_as_int64, promoted
+from gradserve_core.steps.operands import (
+    check_real,
+    integers_as_int64,
+    order_key,
+    promoted,
+    summed_dtype,
+)
 
 # It keeps the reduced axes, as ones.
 Reducer: TypeAlias = Callable[[Value, Shape], Value]
@@ -52,12 +58,18 @@ def _extreme(primitive: Primitive) -> Callable[..., Value]:
         def reducer(x: Value, axes: Shape) -> Value:
             if not reduce.lane_length(x.shape, axes):
                 raise InvalidArgumentError(f"an empty lane has no {primitive}imum", "axis")
+            if x.dtype == UINT64:
+                return convert(reducer(order_key(x), axes), UINT64) + 2**63
             return primitive(x, axes=axes, ties=check_ties(ties))
 
         check_real(x)
         return _reduced(x, reducer, Axes(axis, reduce_all, keepdim), keepdims)
 
     return step
+
+
+def _accumulated(primitive: Primitive, x: Value, axes: Shape) -> Value:
+    return convert(primitive(integers_as_int64(x), axes=axes), summed_dtype(x.dtype))
 
 
 def _of_reals(primitive: Primitive, x: Value, axes: Shape, **options: Any) -> Value:
@@ -123,9 +135,9 @@ def _spread(is_root: bool) -> Callable[..., Value]:
 
 
 STEPS: dict[str, Callable[..., Value]] = {
-    "sum": _plain(lambda x, axes: reduce.SUM(integers_as_int64(x), axes=axes)),
+    "sum": _plain(partial(_accumulated, reduce.SUM)),
     "mean": _plain(lambda x, axes: reduce.MEAN(*promoted(x, floating=True), axes=axes)),
-    "prod": _plain(lambda x, axes: reduce.PROD(integers_as_int64(x), axes=axes)),
+    "prod": _plain(partial(_accumulated, reduce.PROD)),
     **dict.fromkeys(["max", "amax"], _extreme(reduce.MAX)),
     **dict.fromkeys(["min", "amin"], _extreme(reduce.MIN)),
     "logsumexp": _plain(partial(_of_reals, reduce.LOGSUMEXP)),

@@ -156,7 +156,7 @@ def _json_list(array: NDArray[Any]) -> msgspec.Raw:
 
 def _json_numbers(flat: NDArray[Any]) -> object:
     checkpoint()
-    if flat.dtype.kind == "i":
+    if flat.dtype.kind in "biu":
         return flat.tolist()
     values = flat.astype(np.float64)
     numbers = values.astype(object)

@@ -10,6 +10,7 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import (
+    DTYPES,
     NAMES,
     SPELLINGS,
     DType,
@@ -94,7 +95,8 @@ class FieldReader:
     def tensors(self, given: Mapping[str, Raw]) -> dict[str, NDArray[Any]]:
         """Reads tensors. Bare numbers take the widest dtype among the tensors that state one.
 
-        `indices` and `out` take no part in that. Given bare, they are int64 and float64.
+        Masks, small or unsigned integers, `indices` and `out` take no part in that. Given bare,
+        those two are int64 and float64.
         """
         tensors, bare = {}, {}
         for name, raw in given.items():
@@ -106,7 +108,7 @@ class FieldReader:
                 what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
                 raise InvalidArgumentError(f"{name} is {what}; {TENSOR_LAYOUT}", name)
         typed_dtypes = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
-        shared = widest(typed_dtypes)
+        shared = widest([dtype for dtype in typed_dtypes if dtype in DTYPES])
         for name, raw in bare.items():
             dtype = {"indices": np.dtype("i8"), "out": np.dtype("f8")}.get(name, shared)
             tensors[name] = self._numbers(name, raw, dtype)

@@ -48,7 +48,7 @@ def arguments(parameters: Mapping[str, Parameter], **own: Schema) -> Schema:
 
 def shared() -> dict[str, Schema]:
     """Returns the schemas that others refer to by name."""
-    numbers = [{"type": "number"}, {"enum": list(NON_FINITE)}]
+    numbers = [{"type": "number"}, {"type": "boolean"}, {"enum": list(NON_FINITE)}]
     raw_bytes = {"type": "string", "format": "binary", "description": "msgpack's bin."}
     shape = {"type": "array", "items": {"type": "integer", "minimum": 0}, "maxItems": MAX_RANK}
     tensor_type: dict[str, Schema] = {"dtype": {"enum": list(SPELLINGS)}, "shape": shape}
