@@ -17,7 +17,7 @@ _PLAIN: tuple[object, ...] = (np.where, np.dot, np.concatenate, np.stack, np.rav
 _PLAIN += (np.linalg.norm, np.linalg.vector_norm, np.shape, np.ndim, np.size, np.expand_dims)
 _PLAIN += (np.zeros_like, np.ones_like, np.full_like, np.reshape, np.broadcast_to, np.copy)
 _REDUCING = (np.sum, np.mean, np.prod, np.max, np.min, np.amax, np.amin, np.var, np.std)
-_KEEPING = (np.clip, np.astype, np.cumsum, np.cumprod, "copy")
+_KEEPING = (np.clip, np.astype, np.cumsum, np.cumprod, "copy", "astype")
 
 
 class Labels(NamedTuple):
@@ -85,6 +85,15 @@ def labels_after(
     return None
 
 
+def labelled(result: Any, labels: Labels, title: str) -> Any:
+    if isinstance(result, tuple):
+        return tuple(labelled(each, labels, title) for each in result)
+    # A matrix times a vector is a matrix of one row.
+    result = result[None] if labels.axes is None and result.ndim == 1 else result
+    result.labels = labels
+    return result
+
+
 def _indexed(title: str, labels: Labels, index: object) -> Labels | None:
     """A slice goes by position in pandas too. An integer is a label, if it can be one."""
     axes = labels.axes or ()
@@ -102,7 +111,7 @@ def method_options(
 ) -> dict[str, Any]:
     """A method's keyword arguments, with the defaults in which pandas differs from NumPy."""
     defaults: dict[str, Any] = {"ddof": 1} if labels.axes and name in ("std", "var") else {}
-    has_axis = name in ("cumsum", "cumprod") or getattr(np, name) in _REDUCING
+    has_axis = name in ("cumsum", "cumprod") or getattr(np, name, None) in _REDUCING
     if has_axis and not arguments and len(labels.axes or ()) == 2:
         defaults["axis"] = 0
     return defaults | dict(options)
@@ -129,7 +138,7 @@ def _of_matrix(
     if key in (np.shape, np.ndim, np.size) or (is_whole and key in (*_REDUCING, np.linalg.norm)):
         return None
     is_product = key is np.power or (key is np.multiply and 0 not in ranks)
-    if key in (np.transpose, np.clip, np.astype, "copy") or (ranks and not is_product):
+    if key in (np.transpose, np.clip, np.astype, "copy", "astype") or (ranks and not is_product):
         return Labels(None)
     detail = f"{title} cannot be traced on an np.matrix, for which it may mean something else"
     raise TraceError(f"{detail}; make an array of it with np.asarray")

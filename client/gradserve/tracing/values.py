@@ -1,14 +1,15 @@
 """What stands in for an array while a function is traced."""
 
-import math
-from collections.abc import Callable, Iterator
-from functools import partialmethod
+from collections.abc import Callable
+from functools import cache, partialmethod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gradserve.tracing.labels import Labelled, labels_after, method_options
+from gradserve.tracing import refusals
+from gradserve.tracing.labels import labelled, labels_after
+from gradserve.tracing.methods import ArrayMethods
 from gradserve.tracing.trace import Trace
 from gradserve_core.dtypes import MASK, DType, Shape
 from gradserve_core.errors import TraceError
@@ -16,14 +17,14 @@ from gradserve_core.errors import TraceError
 # By NumPy's function or ufunc, by (ufunc, method), by a full name in SciPy, or by an operator's
 # name. The rules' modules fill it.
 RULES: dict[object, Callable[..., Any]] = {}
+# The rules of these look only at shapes and dtypes, so they work on a handle outside a trace too.
+QUERIES: set[object] = set()
 _ARRAY_ATTRIBUTES = frozenset(dir(np.ndarray))
 
 
-class Symbolic(NDArrayOperatorsMixin, Labelled):
+class Symbolic(NDArrayOperatorsMixin, ArrayMethods):
     """A tensor whose elements are not here. In a trace, what is done to it is recorded."""
 
-    shape: Shape
-    dtype: DType
     # With no axes, NumPy has both scalars and arrays, and only an array can change in place.
     is_array = True
     # So that `series * x` comes here, and pandas does not ask for x's elements.
@@ -37,41 +38,11 @@ class Symbolic(NDArrayOperatorsMixin, Labelled):
             raise TraceError(f"setting .{name} cannot be traced; make a new array, as reshape does")
         super().__setattr__(name, value)
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a 0-d tensor has no length")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[row] for row in range(len(self)))
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name, is_call = ufunc.__name__, method == "__call__"
-        # The client does not import SciPy, so the rules know its ufuncs by name.
-        key = ufunc if getattr(np, name, None) is ufunc else f"scipy.special.{name}"
-        title = (f"np.{name}" if key is ufunc else str(key)) + f".{method}" * (not is_call)
-        (out,) = options.pop("out", [None])[:1]
-        result = apply(key if is_call else (key, method), title, inputs, options)
-        # `total += ...` makes a new scalar, which others who hold the old one never see.
-        if out is None or (out is inputs[0] and is_scalar(out)):
-            return result
-        return RULES["overwrite"](out, result, title, broadcasts=True)
+        return apply_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        title = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
-        others = {name: value for name, value in options.items() if name != "out"}
-        result = apply(function, title, arguments, others)
-        if (out := options.get("out")) is None:
-            return result
-        return RULES["overwrite"](out, result, title, broadcasts=function is np.clip)
+        return apply_function(function, title_of(function), arguments, options)
 
     def __getitem__(self, index: object) -> Any:
         return apply("getitem", "indexing", (self, index), {})
@@ -94,65 +65,31 @@ class Symbolic(NDArrayOperatorsMixin, Labelled):
         is_square = self.dtype == MASK and type(other) is int and other == 2 and not is_scalar(self)
         return np.square(self) if is_square else super().__pow__(other)
 
-    def _method(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self.labels:
-            options = method_options(function.__name__, self.labels, arguments, options)
-        return function(self, *arguments, **options)
-
-    sum = partialmethod(_method, np.sum)
-    mean = partialmethod(_method, np.mean)
-    prod = partialmethod(_method, np.prod)
-    max = partialmethod(_method, np.max)
-    min = partialmethod(_method, np.min)
-    var = partialmethod(_method, np.var)
-    std = partialmethod(_method, np.std)
-    cumsum = partialmethod(_method, np.cumsum)
-    cumprod = partialmethod(_method, np.cumprod)
-    clip = partialmethod(_method, np.clip)
-    dot = partialmethod(_method, np.dot)
-    astype = partialmethod(_method, np.astype)
-    ravel = partialmethod(_method, np.ravel)
-    squeeze = partialmethod(_method, np.squeeze)
-    swapaxes = partialmethod(_method, np.swapaxes)
+    def astype(self, *arguments: Any, **options: Any) -> Any:
+        return apply("astype", ".astype", (self, *arguments), options)
 
     def copy(self, *arguments: Any, **options: Any) -> Any:
         return apply("copy", ".copy", (self, *arguments), options)
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
-
-    def reshape(self, *shape: Any, **options: Any) -> Any:
-        return self._method(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
-
-    def transpose(self, *axes: Any) -> Any:
-        return self._method(np.transpose, axes[0] if len(axes) == 1 else axes or None)
-
-    @property
-    def T(self) -> Any:  # noqa: N802
-        return self.transpose()
-
-    def _refuse(self, what: str, *arguments: object, **options: object) -> NoReturn:
+    def _refuse(self, use: str, *arguments: object, **options: object) -> NoReturn:
         if Trace.active() is None and not isinstance(self, Traced):
-            raise TraceError(f"{what} needs a resident tensor's elements; .numpy() fetches them")
-        detail = f"{what} needs the elements of {self!r}, which a trace does not have"
+            raise TraceError(f"the elements of {self!r} are on the server; .numpy() fetches them")
+        detail = refusals.no_elements(use, repr(self), RULES)
         if getattr(self, "is_weak", False):
             detail += ". It stems from a float argument; close over that float to keep it constant"
         raise TraceError(detail)
 
     def __bool__(self) -> bool:
-        self._refuse("a branch (if, while, and, or, max, min; use np.where instead)")
+        self._refuse("bool")
 
-    __array__ = partialmethod(
-        _refuse,
-        "np.array, np.asarray, or a method of an array or a DataFrame "
-        "(use np.stack, or @ for X.dot, or frame.to_numpy() @ w)",
-    )
-    __float__ = partialmethod(_refuse, "float() or the math module")
-    __complex__ = partialmethod(_refuse, "complex()")
-    __index__ = partialmethod(_refuse, "int() or an index")
-    __round__ = partialmethod(_refuse, "round()")
-    item = partialmethod(_refuse, ".item()")
-    tolist = partialmethod(_refuse, ".tolist()")
+    __array__ = partialmethod(_refuse, "array")
+    __float__ = partialmethod(_refuse, "float")
+    __complex__ = partialmethod(_refuse, "complex")
+    __int__ = partialmethod(_refuse, "int")
+    __index__ = partialmethod(_refuse, "index")
+    __round__ = partialmethod(_refuse, "round")
+    item = partialmethod(_refuse, "item")
+    tolist = partialmethod(_refuse, "tolist")
 
 
 class View(NamedTuple):
@@ -174,9 +111,13 @@ class Traced(Symbolic):
     _parent_name: str
     origin: View | None = None
     is_constant = is_array = is_weak = False
+    # It is true where NumPy's array would surely be in C order, so that a reshape is a view of it.
+    is_contiguous = False
+    # How many functions that grad, vmap or scan were given had been entered when it was made.
+    depth: int
 
     def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
-        vars(self).update(trace=trace, _name=name, shape=shape, dtype=dtype)
+        vars(self).update(trace=trace, _name=name, shape=shape, dtype=dtype, depth=trace._depth)
 
     @property
     def name(self) -> str:
@@ -199,6 +140,10 @@ class Traced(Symbolic):
             self._parent_name = parent.name
         return self
 
+    def perhaps_viewing(self, parent: "Traced") -> "Traced":
+        """For a result that NumPy copies or not, according to its parent's memory order."""
+        return self.viewing(View(parent, _unknown, _unknown))
+
     def __copy__(self) -> Any:
         return self.copy()
 
@@ -212,9 +157,19 @@ class Traced(Symbolic):
         return f"a traced {self.dtype}{list(self.shape)}"
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name.startswith("_"):
             raise AttributeError(name)
-        raise _NoAttributeError(f".{name} cannot be traced")
+        if detail := refusals.no_attribute(name, self.labels is not None):
+            raise _NoAttributeError(detail)
+        if name in _ARRAY_ATTRIBUTES:
+            detail = f".{name} cannot be traced, since {self!r} has no memory here"
+            raise _NoAttributeError(f"{detail}; return the value, and use .{name} on the result")
+        raise AttributeError(f"{self!r} has no attribute {name!r}")
+
+
+def _unknown(*values: Traced) -> NoReturn:
+    detail = "a reshape may be a view, so a write in place cannot be traced through it or past it"
+    raise TraceError(f"{detail}; write a = a + b, or .copy() the array before it is reshaped")
 
 
 class _NoAttributeError(TraceError, AttributeError):
@@ -230,27 +185,82 @@ def starts_as_array(value: object) -> bool:
     return value.is_array if isinstance(value, Symbolic) else not np.isscalar(value)
 
 
+@cache
+def title_of(function: Any) -> str:
+    """A NumPy function or a ufunc, as users spell it."""
+    name = function.__name__
+    if not isinstance(function, np.ufunc):
+        return f"{function.__module__}.{name}".replace("numpy", "np", 1)
+    # The client does not import SciPy, so the rules know its ufuncs by name.
+    return f"np.{name}" if getattr(np, name, None) is function else f"scipy.special.{name}"
+
+
+def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+    key: object = ufunc if (title := title_of(ufunc))[0] == "n" else title
+    if method != "__call__":
+        key, title = (key, method), f"{title}.{method}"
+    outs = options.pop("out", None)
+    mask = options.pop("where", True) if outs and method == "__call__" else True
+    result = apply(key, title, inputs, options)
+    if type(result) is Traced and len(result.shape) > 1 and method == "__call__":
+        result.is_contiguous = all(map(is_contiguous, inputs))
+    if not outs:
+        return result
+    results = list(result) if len(outs) > 1 else [result]
+    for place, (out, new) in enumerate(zip(outs, results, strict=True)):
+        # `total += ...` makes a new scalar, which others who hold the old one never see.
+        if out is not None and not (out is inputs[0] and is_scalar(out)):
+            new = new if mask is True else np.where(mask, new, out)
+            results[place] = RULES["overwrite"](out, new, title, broadcasts=True)
+    return tuple(results) if len(outs) > 1 else results[0]
+
+
+def apply_function(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
+    others = {name: value for name, value in options.items() if name != "out"}
+    result = apply(key, title, arguments, others)
+    if (out := options.get("out")) is None:
+        return result
+    return RULES["overwrite"](out, result, title, broadcasts=key is np.clip)
+
+
+def is_contiguous(value: Any) -> bool:
+    """Whether it would surely be in C order, if the function ran on plain arrays."""
+    if not isinstance(value, Traced):
+        return not hasattr(value, "shape") or (
+            isinstance(value, np.ndarray | np.generic) and value.flags.c_contiguous
+        )
+    return value.is_contiguous or (not value.origin and sum(n > 1 for n in value.shape) < 2)
+
+
 def apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
-    if (trace := Trace.active()) is None and key not in (np.shape, np.ndim, np.size):
+    if (trace := Trace.active()) is None and key not in QUERIES:
         raise TraceError(
             f"{title} works on a resident or traced tensor only inside a function that "
             "a client's run, grad or vjp is tracing; a handle's .numpy() fetches its elements"
         )
     if key not in RULES:
-        raise TraceError(f"{title} cannot be traced; docs/graphs.md lists what can")
-    if trace is None or trace.is_in_call:
+        raise TraceError(refusals.no_rule(title))
+    if trace is None or (not options and _are_simple(arguments)):
+        return _follow(key, title, arguments, options)
+    arguments, options = RULES["arguments"](key, title, arguments, options)
+    if trace.is_in_call:
         return _follow(key, title, arguments, options)
     trace.is_in_call = True
     try:
         labels = labels_after(key, title, arguments, options)
         result = _follow(key, title, arguments, options)
-        if labels:
-            # A matrix times a vector is a matrix of one row.
-            result = result[None] if labels.axes is None and result.ndim == 1 else result
-            result.labels = labels
-        return result
+        return labelled(result, labels, title) if labels else result
     finally:
         trace.is_in_call = False
+
+
+def _are_simple(arguments: Any) -> bool:
+    """Whether there is no list, array or label to look at. That is usual in a long loop."""
+    for each in arguments:
+        kind = type(each)
+        if not (each.labels is None if kind is Traced else kind in (float, int, slice)):
+            return False
+    return True
 
 
 def _follow(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
@@ -261,4 +271,5 @@ def _follow(key: object, title: str, arguments: Any, options: dict[str, Any]) ->
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
         fault = str(error).partition("() ")[2]
-        raise TraceError(f"{title} cannot be traced with these arguments: it {fault}") from None
+        detail = f"{title} cannot be traced with these arguments: it {fault}"
+        raise TraceError(f"{detail}; leave out what it does not take") from None

@@ -8,13 +8,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradserve.tracing.rules.copies import astype
 from gradserve.tracing.steps import lift, operands, rule_for, stand_in, step
-from gradserve.tracing.values import RULES, Traced, View, is_scalar
+from gradserve.tracing.values import QUERIES, RULES, Traced, View, is_scalar
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import TraceError
 
 RULES[np.shape] = lambda a: a.shape
 RULES[np.ndim] = lambda a: a.ndim
 RULES[np.size] = lambda a, axis=None: np.size(stand_in(a), axis)
+QUERIES.update([np.shape, np.ndim, np.size])
 
 
 def _reshaped(x: Traced, shape: Shape) -> Traced:
