@@ -1,10 +1,13 @@
-"""The elementwise primitives. Each is one record; `elementwise` explains the arguments.
+"""The commonest elementwise primitives. The elementwise_*.py files have the others, by subject.
+
+Each is one record; `elementwise` explains the arguments.
 
 A slope does not conjugate. A reverse-mode derivative does that once, at each of its ends.
 """
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -21,11 +24,13 @@ from gradserve_core.primitives.elementwise_rules import (
 from gradserve_core.primitives.rules import complexes, flat, floats, like_first
 from gradserve_core.primitives.shape import broadcast, unbroadcast
 
+_common = partial(elementwise, is_common=True)
+
 # Conversions
 
 
 def convert(x: Value, dtype: DType) -> Value:
-    """A complex number loses its imaginary part to a real dtype."""
+    """A complex number loses its imaginary part to a real dtype. A mask is true unless x is 0."""
     return CONVERT(x, dtype=dtype)
 
 
@@ -46,6 +51,8 @@ def conjugated(x: Value) -> Value:
 def _simplify_convert(x: Value, dtype: DType) -> Value | None:
     if x.dtype == dtype:
         return x
+    if dtype == MASK:
+        return not_equal(x, 0)
     if isinstance(x, Constant) and (is_known(x, 0) or is_known(x, 1)):
         return constant(x.shape, dtype, x.number.real)
     return None
@@ -72,7 +79,7 @@ STOP_GRADIENT: Primitive = Primitive(
     batch=lambda size, is_batched, x: STOP_GRADIENT(x),
     examples=[Example([np.arange(3)])],
 )
-conjugate = elementwise("conjugate", np.conjugate, "conjugate(x)", LINEAR, kinds="c", is_step=False)
+conjugate = _common("conjugate", np.conjugate, "conjugate(x)", LINEAR, kinds="c", is_step=False)
 
 # Masks
 
@@ -108,11 +115,11 @@ def _simplify_keep(x: Value, mask: Value) -> Value | None:
 
 
 def _comparison(function: np.ufunc, cuda: str, kinds: str) -> Elementwise:
-    return elementwise(function.__name__, function, cuda, flat, flat, kinds=kinds, result="mask")
+    return _common(function.__name__, function, cuda, flat, flat, kinds=kinds, result="mask")
 
 
 def _logic(function: np.ufunc, cuda: str, identity: bool) -> Elementwise:
-    return elementwise(
+    return _common(
         function.__name__,
         function,
         cuda,
@@ -131,11 +138,11 @@ less = _comparison(np.less, "x < y", "bif")
 less_equal = _comparison(np.less_equal, "x <= y", "bif")
 logical_and = _logic(np.logical_and, "x != 0 && y != 0", True)
 logical_or = _logic(np.logical_or, "x != 0 || y != 0", False)
-logical_not: Elementwise = elementwise(
+logical_not: Elementwise = _common(
     "logical_not", np.logical_not, "x == 0", flat, kinds="b", is_step=False, simplify=_simplify_not
 )
 # x where the mask is true, and elsewhere exactly 0, even in place of a NaN.
-keep = elementwise(
+keep = _common(
     "keep",
     lambda x, mask: np.where(mask, x, 0),
     "y == M{} ? M{} : x",
@@ -146,7 +153,7 @@ keep = elementwise(
     is_step=False,
     simplify=_simplify_keep,
 )
-select = elementwise(
+select = _common(
     "select",
     np.where,
     "x == M{} ? z : y",
@@ -179,7 +186,7 @@ def _simplify_divide(x: Value, y: Value) -> Value | None:
     return None
 
 
-add: Elementwise = elementwise(
+add: Elementwise = _common(
     "add",
     np.add,
     "x + y",
@@ -190,7 +197,7 @@ add: Elementwise = elementwise(
     simplify=lambda x, y: _without_identity(x, y, 0),
     transpose=lambda g, is_linear, x, y: _unbroadcast_each([g, g], is_linear, x, y),
 )
-subtract = elementwise(
+subtract = _common(
     "subtract",
     np.subtract,
     "x - y",
@@ -199,8 +206,8 @@ subtract = elementwise(
     kinds="ifc",
     transpose=lambda g, is_linear, x, y: _unbroadcast_each([g, -g], is_linear, x, y),
 )
-negative = elementwise("negative", np.negative, "-x", LINEAR, kinds="ifc")
-multiply = elementwise(
+negative = _common("negative", np.negative, "-x", LINEAR, kinds="ifc")
+multiply = _common(
     "multiply",
     np.multiply,
     "x * y",
@@ -211,7 +218,7 @@ multiply = elementwise(
     simplify=lambda x, y: _without_identity(x, y, 1),
 )
 # A product in which 0 wins over an infinity, which may be a finite number that has overflowed.
-absorbing_multiply = elementwise(
+absorbing_multiply = _common(
     "absorbing_multiply",
     formulas.absorbing_multiply,
     "x == M{} || y == M{} ? M{} : x * y",
@@ -221,7 +228,7 @@ absorbing_multiply = elementwise(
     commutes=True,
     is_step=False,
 )
-divide = elementwise(
+divide = _common(
     "divide",
     np.divide,
     "x / y",
@@ -232,7 +239,7 @@ divide = elementwise(
     simplify=_simplify_divide,
 )
 # x * y / z, in an order that overflows only if the result does.
-multiply_ratio: Elementwise = elementwise(
+multiply_ratio: Elementwise = _common(
     "multiply_ratio",
     formulas.multiply_ratio,
     "multiply_ratio(x, y, z)",
@@ -259,7 +266,7 @@ def _times_exponent_slope(t: Value, out: Value, base: Value) -> Value:
     return keep(t * (out * log(base)), not_equal(base, 0) | ~less(absolute(out), math.inf))
 
 
-power = elementwise(
+power = _common(
     "power",
     formulas.power,
     "power(x, y)",
@@ -270,7 +277,7 @@ power = elementwise(
     domain=(0.5, 2),
 )
 # x * y ** z, which is right even where the power alone would overflow or underflow.
-multiply_power: Elementwise = elementwise(
+multiply_power: Elementwise = _common(
     "multiply_power",
     formulas.multiply_power,
     "multiply_power(x, y, z)",
@@ -282,7 +289,7 @@ multiply_power: Elementwise = elementwise(
     domain=(0.5, 2),
     is_step=False,
 )
-sqrt = elementwise(
+sqrt = _common(
     "sqrt", np.sqrt, "sqrt(x)", lambda t, out, x: t / (out + out), kinds="fc", domain=(0.5, 2)
 )
 
@@ -290,7 +297,7 @@ sqrt = elementwise(
 
 
 def _logarithm(function: np.ufunc, base: float) -> Elementwise:
-    return elementwise(
+    return _common(
         function.__name__,
         function,
         f"{function.__name__}(x)",
@@ -301,29 +308,27 @@ def _logarithm(function: np.ufunc, base: float) -> Elementwise:
     )
 
 
-def _share(x: Value, y: Value) -> Value:
-    """exp(x) / (exp(x) + exp(y)). Two equal infinities get a half each."""
-    return sigmoid(keep(x - y, not_equal(x, y) | less(absolute(x), math.inf)))
+def share(x: Value, y: Value, rate: float = 1) -> Value:
+    """exp(rate x) / (exp(rate x) + exp(rate y)). Two equal infinities get a half each."""
+    return sigmoid(keep(x - y, not_equal(x, y) | less(absolute(x), math.inf)) * rate)
 
 
-exp: Elementwise = elementwise(
-    "exp", np.exp, "exp(x)", lambda t, out, x: t * out, kinds="fc", work=3
-)
-expm1 = elementwise("expm1", np.expm1, "expm1(x)", lambda t, out, x: t * exp(x), kinds="fc", work=3)
+exp: Elementwise = _common("exp", np.exp, "exp(x)", lambda t, out, x: t * out, kinds="fc", work=3)
+expm1 = _common("expm1", np.expm1, "expm1(x)", lambda t, out, x: t * exp(x), kinds="fc", work=3)
 log, log2, log10 = _logarithm(np.log, math.e), _logarithm(np.log2, 2), _logarithm(np.log10, 10)
-log1p = elementwise(
+log1p = _common(
     "log1p", np.log1p, "log1p(x)", lambda t, out, x: t / (x + 1), kinds="fc", work=3, domain=(0, 2)
 )
-logaddexp = elementwise(
+logaddexp = _common(
     "logaddexp",
     np.logaddexp,
     "logaddexp(x, y)",
-    lambda t, out, x, y: t * _share(x, y),
-    lambda t, out, x, y: t * _share(y, x),
+    lambda t, out, x, y: t * share(x, y),
+    lambda t, out, x, y: t * share(y, x),
     work=6,
     commutes=True,
 )
-sigmoid: Elementwise = elementwise(
+sigmoid: Elementwise = _common(
     "sigmoid",
     formulas.sigmoid,
     "sigmoid(x)",
@@ -332,7 +337,7 @@ sigmoid: Elementwise = elementwise(
     work=3,
 )
 # `sigmoid * (1 - sigmoid)` would round to 0 long before this does.
-sigmoid_derivative: Elementwise = elementwise(
+sigmoid_derivative: Elementwise = _common(
     "sigmoid_derivative",
     formulas.sigmoid_derivative,
     "sigmoid_derivative(x)",
@@ -341,7 +346,7 @@ sigmoid_derivative: Elementwise = elementwise(
     work=3,
     is_step=False,
 )
-tanh: Elementwise = elementwise(
+tanh: Elementwise = _common(
     "tanh",
     np.tanh,
     "tanh(x)",
@@ -366,7 +371,7 @@ def _unless_lost(t: Value, has_lost: Value, is_tied: Value) -> Value:
     return keep(t * (convert(is_tied, t.dtype) * -0.5 + 1), ~has_lost)
 
 
-absolute: Elementwise = elementwise(
+absolute: Elementwise = _common(
     "abs",
     np.absolute,
     "magnitude(x)",
@@ -374,8 +379,8 @@ absolute: Elementwise = elementwise(
     kinds="bifc",
     result="real",
 )
-sign: Elementwise = elementwise("sign", np.sign, "sign(x)", _sign_slope, kinds="fc", is_step=False)
-maximum = elementwise(
+sign: Elementwise = _common("sign", np.sign, "sign(x)", _sign_slope, kinds="ifc")
+maximum = _common(
     "maximum",
     np.maximum,
     "maximum(x, y)",
@@ -384,7 +389,7 @@ maximum = elementwise(
     kinds="bif",
     commutes=True,
 )
-minimum = elementwise(
+minimum = _common(
     "minimum",
     np.minimum,
     "minimum(x, y)",
@@ -394,7 +399,7 @@ minimum = elementwise(
     commutes=True,
 )
 # The two halves of a clip. Unlike in `maximum`, an x that lies on its bound gets all of the slope.
-clip_below = elementwise(
+clip_below = _common(
     "clip_below",
     np.maximum,
     "maximum(x, y)",
@@ -404,7 +409,7 @@ clip_below = elementwise(
     commutes=True,
     is_step=False,
 )
-clip_above = elementwise(
+clip_above = _common(
     "clip_above",
     np.minimum,
     "minimum(x, y)",

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gradserve_core.dtypes import MASK, DType, Shape, TensorType, kind_of, real_dtype
+from gradserve_core.dtypes import MASK, DType, Shape, TensorType, kind_of, real_dtype, tangent_dtype
 from gradserve_core.ir import Constant, Example, Primitive, Value, constant
 from gradserve_core.primitives.shape import align_batch, unbroadcast
 
@@ -35,6 +35,7 @@ class Elementwise(Primitive):
     work: int
     commutes: bool
     is_step: bool
+    is_common: bool
 
     def __call__(self, *operands: Value | float, **params: Any) -> Value:
         """A number takes the dtype of the values beside it."""
@@ -57,6 +58,8 @@ def elementwise(
     work: int = 1,
     commutes: bool = False,
     is_step: bool = True,
+    is_common: bool = False,
+    folds: bool = True,
     domain: tuple[float, float] = (-2, 2),
     simplify: Callable[..., Value | None] | None = None,
     transpose: Callable[..., list[Value]] | None = None,
@@ -66,7 +69,9 @@ def elementwise(
     `function` computes it in NumPy, and `cuda` is an expression in x, y and z. `kinds` has NumPy's
     letters for the dtypes that it takes. `masks` are the places of operands that are masks. `work`
     counts additions. With `is_step` it is a step on the wire too, and if `function` is a ufunc,
-    that ufunc is traced. The tests draw its operands from `domain`.
+    that ufunc is traced. Only primitives with `is_common` are in the smaller and faster of the two
+    CUDA kernels. Without `folds`, `function` is never called while a program is built. The tests
+    draw its operands from `domain`.
     """
 
     def type_rule(*operands: Value) -> TensorType:
@@ -97,7 +102,8 @@ def elementwise(
 
     def fold_constants(*operands: Value) -> Value | None:
         known = [each for each in operands if isinstance(each, Constant) and each.slot is None]
-        if len(known) < len(operands) or any(each.dtype.itemsize == 2 for each in known):
+        has_half = any(tangent_dtype(each.dtype) != each.dtype for each in known)
+        if len(known) < len(operands) or has_half or not folds:
             return simplify(*operands) if simplify else None
         shape, dtype = type_rule(*operands)
         with np.errstate(all="ignore"):
@@ -129,5 +135,6 @@ def elementwise(
         work=work,
         commutes=commutes,
         is_step=is_step,
+        is_common=is_common,
     )
     return primitive

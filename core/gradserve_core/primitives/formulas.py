@@ -1,8 +1,11 @@
-"""Elementwise functions that NumPy lacks. The kernels' functions.cuh has them for CUDA."""
+"""Elementwise functions that NumPy lacks. The kernels' headers have them for CUDA."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+MOST_SINC_ORDER = 32
 
 
 def sigmoid(x: Any) -> Any:
@@ -40,6 +43,52 @@ def multiply_power(x: Any, y: Any, z: Any) -> Any:
 
 def absorbing_multiply(x: Any, y: Any) -> Any:
     return np.where((x == 0) | (y == 0), 0, x * y)
+
+
+def times_two_to(x: Any, exponent: Any) -> Any:
+    return np.ldexp(x, np.fmin(np.fmax(exponent, -4096), 4096).astype("i4"))
+
+
+def direction_cosine(x: Any, y: Any) -> Any:
+    size = np.maximum(np.abs(x), np.abs(y))
+    x, y = (np.where(np.abs(each) == size, np.sign(each), each / size) for each in (x, y))
+    return np.where(size == 0, 0, x / np.sqrt(x * x + y * y))
+
+
+def sin_cos_pi(x: Any) -> tuple[Any, Any]:
+    """The sine and cosine of pi x, with exact zeros."""
+    rest = x - (whole := np.rint(x))
+    sign = np.where(np.rint(whole / 2) * 2 == whole, 1, -1)
+    return sign * np.sin(np.pi * rest), sign * np.sin(np.pi * (0.5 - np.abs(rest)))
+
+
+def by_order(function: Callable[[Any, int], Any], most: int) -> Callable[[Any, Any], Any]:
+    """Lets `function(x, order)` take an array of orders. One outside 0 to `most` gives NaN."""
+
+    def compute(x: Any, orders: Any) -> Any:
+        dtype, orders = x.dtype, np.floor(orders)
+        wanted = set(orders[(orders >= 0) & (orders <= most)].astype(int).tolist())
+        x, orders = np.broadcast_arrays(x.astype("f8"), orders)
+        result = np.full(x.shape, np.nan)
+        for order in wanted:
+            result[orders == order] = function(x[orders == order], order)
+        return result.astype(dtype)
+
+    return compute
+
+
+def sinc_derivative(x: Any, order: int) -> Any:
+    """Near 0 it sums a Taylor series. Elsewhere it differentiates `sinc(x) x` term by term."""
+    angle, (sine, cosine), result = np.pi * x, sin_cos_pi(x), np.zeros_like(x)
+    for k in range(order + 1):
+        result, sine, cosine = (sine - k * result) / angle, cosine, -sine
+    is_near = np.abs(angle) < 2 + order // 2
+    near, series = angle[is_near], 0
+    term = near ** (order % 2) * (-1) ** ((order + 1) // 2)
+    for k in range(order % 2, 24 + 4 * order, 2):
+        series, term = series + term / (order + k + 1), term * (-near * near / ((k + 1) * (k + 2)))
+    result[is_near] = series
+    return result * np.pi**order
 
 
 def _is_normal(x: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from gradserve_core.checks import wrong
-from gradserve_core.dtypes import INT8, MASK, SPELLINGS, kind_of, unsupported_dtype
+from gradserve_core.dtypes import MASK, SPELLINGS, UINT64, DType, kind_of, unsupported_dtype
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.ir import Constant, Value, is_known
 from gradserve_core.primitives import elementwise as primitives
@@ -21,8 +23,11 @@ from gradserve_core.steps.operands import (
 )
 
 
-def _checked(primitive: Elementwise, *operands: Value) -> list[Value]:
+def checked(primitive: Elementwise, *operands: Value) -> list[Value]:
+    """The operands in one dtype, which the primitive takes."""
     found = together(*operands, floating="i" not in primitive.kinds)
+    if "f" not in primitive.kinds and kind_of(found[0].dtype) in "fc":
+        raise InvalidArgumentError(f"it is defined only for integers, not for {found[0].dtype}")
     if "c" not in primitive.kinds:
         check_real(found[0])
     if "b" not in primitive.kinds:
@@ -32,13 +37,13 @@ def _checked(primitive: Elementwise, *operands: Value) -> list[Value]:
 
 def _step(primitive: Elementwise) -> Callable[..., Value]:
     def unary(x: Value) -> Value:
-        return primitive(*_checked(primitive, x))
+        return primitive(*checked(primitive, x))
 
     def binary(x: Value, y: Value) -> Value:
-        return primitive(*_checked(primitive, x, y))
+        return primitive(*checked(primitive, x, y))
 
     def ternary(x: Value, y: Value, z: Value) -> Value:
-        return primitive(*_checked(primitive, x, y, z))
+        return primitive(*checked(primitive, x, y, z))
 
     steps: list[Callable[..., Value]] = [unary, binary, ternary]
     return steps[primitive.arity - 1]
@@ -82,7 +87,7 @@ def multiply(x: Value, y: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    base, exponent = _checked(primitives.power, x, y)
+    base, exponent = checked(primitives.power, x, y)
     if isinstance(y, Number) and base.dtype.kind == "i" and y.number < 0:
         raise InvalidArgumentError("an integer has no negative power; use astype first", "y")
     if isinstance(y, Number) and is_known(y, 2):
@@ -92,12 +97,37 @@ def power(x: Value, y: Value) -> Value:
     return primitives.power(base, exponent)
 
 
-def greater(x: Value, y: Value) -> Value:
-    return primitives.less(*_checked(primitives.less, x, y)[::-1])
+def _compared(primitive: Elementwise, x: Value, y: Value) -> Value:
+    """As in NumPy, any two integers are compared exactly, though no dtype may hold them both."""
+    if kind_of(x.dtype) == kind_of(y.dtype) == "i":
+        if UINT64 in (x.dtype, y.dtype) and any(map(_may_be_negative, (x, y))):
+            check_broadcast(x.shape, y.shape)
+            x, y = in_dtype(x, x.dtype), in_dtype(y, y.dtype)
+            is_negative = primitives.less(y if x.dtype == UINT64 else x, 0)
+            x, y = (
+                primitives.select(
+                    is_negative, int(each.dtype == UINT64), primitives.convert(each, UINT64)
+                )
+                for each in (x, y)
+            )
+        elif _exceeds(x, y.dtype) or _exceeds(y, x.dtype):
+            x, y = in_dtype(x, np.dtype("i8")), in_dtype(y, np.dtype("i8"))
+    return primitive(*checked(primitive, x, y))
 
 
-def greater_equal(x: Value, y: Value) -> Value:
-    return primitives.less_equal(*_checked(primitives.less_equal, x, y)[::-1])
+def _may_be_negative(x: Value) -> bool:
+    return bool(x.number < 0) if isinstance(x, Number) else x.dtype.kind == "i"
+
+
+def _exceeds(x: Value, dtype: DType) -> bool:
+    return isinstance(x, Number) and not np.iinfo(dtype).min <= x.number <= np.iinfo(dtype).max
+
+
+def _comparison(primitive: Elementwise, is_swapped: bool = False) -> Callable[..., Value]:
+    def step(x: Value, y: Value) -> Value:
+        return _compared(primitive, y, x) if is_swapped else _compared(primitive, x, y)
+
+    return step
 
 
 def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
@@ -115,15 +145,24 @@ def where(condition: Value, x: Value, y: Value) -> Value:
 def astype(x: Value, dtype: str) -> Value:
     if not isinstance(dtype, str):
         raise wrong("dtype", "a dtype's name", dtype)
-    if dtype not in SPELLINGS and dtype != INT8.name:
+    if dtype not in SPELLINGS:
         raise InvalidArgumentError(unsupported_dtype("the result", dtype).detail, "dtype")
-    return primitives.convert(x, SPELLINGS.get(dtype, INT8))
+    return primitives.convert(x, SPELLINGS[dtype])
+
+
+def stop_gradient(x: Value) -> Value:
+    return primitives.STOP_GRADIENT(*promoted(x))
 
 
 STEPS: dict[str, Callable[..., Value]] = {
     name: _step(primitive) for name, primitive in ELEMENTWISE.items() if primitive.is_step
 }
 STEPS |= {
-    each.__name__: each
-    for each in (add, multiply, power, greater, greater_equal, clip, where, astype)
+    each.__name__: each for each in (add, multiply, power, clip, where, astype, stop_gradient)
 }
+STEPS |= {
+    each.name: _comparison(each)
+    for each in (primitives.equal, primitives.not_equal, primitives.less, primitives.less_equal)
+}
+STEPS["greater"] = _comparison(primitives.less, is_swapped=True)
+STEPS["greater_equal"] = _comparison(primitives.less_equal, is_swapped=True)

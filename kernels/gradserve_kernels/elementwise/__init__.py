@@ -1,6 +1,6 @@
 """Computes a tree of elementwise primitives in one pass over memory.
 
-The tree is bytecode for a small stack machine. Bytecode is data, so four kernels serve every tree.
+The tree is bytecode for a small stack machine. Bytecode is data, so a few kernels serve all trees.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradserve_core.dtypes import DType, Shape, kind_of
+from gradserve_core.dtypes import UINT64, DType, Shape, kind_of
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
 
 MOST_OPERANDS = 8
@@ -106,7 +106,7 @@ def machine_for(dtype: DType) -> DType:
     """The dtype in which values of that one are computed."""
     if kind_of(dtype) == "f":
         return np.dtype("f8" if dtype.itemsize == 8 else "f4")
-    return np.dtype("c16" if dtype.kind == "c" else "i8")
+    return dtype if dtype == UINT64 else np.dtype("c16" if dtype.kind == "c" else "i8")
 
 
 def partial_sums(size: int) -> int:

@@ -2,14 +2,20 @@
 // each instruction together, which makes decoding it cheap beside the memory traffic.
 //
 // opcodes.py puts the opcodes, and a list of CASEs for each form of op, in front of this file.
-#include "functions.cuh"
+//
+// With IS_COMPLETE a kernel has every op and dtype. Without it, it has only the common ones, so that
+// the others cost those no registers.
+#include "../../elementwise/elementary.cuh"
 #include "grid.cuh"
 #include "team.cuh"
 
 constexpr int MOST_OPERANDS = 8, MOST_WORDS = 64;
 constexpr int PACKET = 4;
 
-enum Type { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, COMPLEX64, COMPLEX128, MASK, INT8 };
+enum Type {
+  FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, COMPLEX64, COMPLEX128, MASK, INT8,
+  INT16, UINT8, UINT16, UINT32, UINT64,
+};
 enum Access {
   CONSTANT,
   LITERAL,   // A real number, whose bits stand in place of the operand's address.
@@ -56,7 +62,15 @@ struct Buffers {
 };
 
 // Calls visit with a pointer to the memory as its own type.
-template <class Visit> __device__ void as_typed(int type, void* memory, Visit visit) {
+template <bool IS_COMPLETE, class Visit>
+__device__ void as_typed(int type, void* memory, Visit visit) {
+  if constexpr (IS_COMPLETE) switch (type) {
+    case INT16: return visit(static_cast<short*>(memory));
+    case UINT8: return visit(static_cast<unsigned char*>(memory));
+    case UINT16: return visit(static_cast<unsigned short*>(memory));
+    case UINT32: return visit(static_cast<unsigned*>(memory));
+    case UINT64: return visit(static_cast<uint64*>(memory));
+  }
   switch (type) {
     case FLOAT16: return visit(static_cast<float16*>(memory));
     case BFLOAT16: return visit(static_cast<bfloat16*>(memory));
@@ -78,7 +92,7 @@ template <class T> struct alignas(sizeof(T) < 4 ? PACKET * sizeof(T) : VECTOR_BY
 #define EACH(i) _Pragma("unroll") for (int i = 0; i < SIZE; ++i)
 
 // A thread's share of a warp's elements, in the type M that they are computed in.
-template <class M> struct Machine {
+template <class M, bool IS_COMPLETE> struct Machine {
   static constexpr int SIZE = 64 / sizeof(M), STACK_DEPTH = 4;
   const Bytecode& bytecode;
   int64 first;
@@ -97,7 +111,7 @@ template <class M> struct Machine {
     } else if (operand.access <= REPEATED && is_full) {
       int64 offsets[SIZE / PACKET];
       locate_packets(operand, offsets);
-      as_typed(operand.type, memory, [&](auto* typed) {
+      with_type(operand, memory, [&](auto* typed) {
         if (operand.access == PACKETS) load_packets(typed, offsets, values);
         else EACH(i) values[i] = convert<M>(typed[offsets[i / PACKET]]);
       });
@@ -115,7 +129,7 @@ template <class M> struct Machine {
     if (target.access == PACKETS && is_full) {
       int64 offsets[SIZE / PACKET];
       locate_packets(target, offsets);
-      as_typed(target.type, memory, [&](auto* typed) { store_packets(typed, offsets, values); });
+      with_type(target, memory, [&](auto* typed) { store_packets(typed, offsets, values); });
     } else {
       M results[SIZE];
       EACH(i) results[i] = values[i];
@@ -150,6 +164,11 @@ template <class M> struct Machine {
   }
 
  private:
+  template <class Visit>
+  __device__ static void with_type(const Operand& operand, void* memory, Visit visit) {
+    as_typed<IS_COMPLETE>(operand.type, memory, visit);
+  }
+
   __device__ void locate_packets(const Operand& operand, int64 (&offsets)[SIZE / PACKET]) const {
     if (bytecode.rank == 1) {
       EACH(i) if (i % PACKET == 0) offsets[i / PACKET] = operand.start + index(i);
@@ -183,14 +202,14 @@ template <class M> struct Machine {
     M value{};
     if (index >= bytecode.size) return value;
     const int64 offset = bytecode.locate(operand, index);
-    as_typed(operand.type, memory, [&](auto* typed) { value = convert<M>(typed[offset]); });
+    with_type(operand, memory, [&](auto* typed) { value = convert<M>(typed[offset]); });
     return value;
   }
 
   __device__ void write(void* memory, int64 index, M value) const {
     if (index >= bytecode.size) return;
     const int64 offset = bytecode.locate(bytecode.target, index);
-    as_typed(bytecode.target.type, memory, [&](auto* typed) { assign(typed[offset], value); });
+    with_type(bytecode.target, memory, [&](auto* typed) { assign(typed[offset], value); });
   }
 
   template <class T> __device__ static M rounded(M x) { return convert<M>(convert<T>(x)); }
@@ -219,6 +238,10 @@ template <class M> struct Machine {
       UNARY(ROUND_BFLOAT16, sizeof(M) == 4, 0, rounded<bfloat16>(x))
       UNARY(ROUND_INT8, IS_INTEGER<M>, 0, rounded<signed char>(x))
       UNARY(ROUND_32, true, 0, IS_INTEGER<M> ? rounded<int32>(x) : rounded<complex64>(x))
+      UNARY(ROUND_INT16, IS_COMPLETE && IS_INTEGER<M>, 0, rounded<short>(x))
+      UNARY(ROUND_UINT8, IS_COMPLETE && IS_INTEGER<M>, 0, rounded<unsigned char>(x))
+      UNARY(ROUND_UINT16, IS_COMPLETE && IS_INTEGER<M>, 0, rounded<unsigned short>(x))
+      UNARY(ROUND_UINT32, IS_COMPLETE && IS_INTEGER<M>, 0, rounded<unsigned>(x))
       UNARY_CASES(UNARY)
     }
   }
@@ -243,18 +266,18 @@ template <class M> struct Machine {
 
 // Runs the elements from `first` up to `last`, so that long bytecode can be several launches. Both
 // are multiples of a warp's share, except at the bytecode's end. Sums go on from the launch before.
-template <class M>
-__global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_bytecode(
+template <class M, bool IS_COMPLETE>
+__global__ __launch_bounds__(256, sizeof(M) == 16 || IS_COMPLETE ? 2 : 3) void run_bytecode(
     const __grid_constant__ Bytecode bytecode, const __grid_constant__ Buffers buffers,
     int64 warps, int64 first, int64 last) {
-  constexpr int SIZE = Machine<M>::SIZE;
+  constexpr int SIZE = Machine<M, IS_COMPLETE>::SIZE;
   const int64 warp = thread_in_grid() / WARP;
   if (warp >= warps) return;
   decltype(widest(M{})) sum{};
 #pragma unroll 1
   for (int64 start = first + warp * SIZE * WARP; start < last; start += warps * SIZE * WARP) {
     const bool is_full = start + SIZE * WARP <= bytecode.size;
-    const Machine<M> machine{bytecode, start + threadIdx.x % WARP * PACKET, is_full};
+    const Machine<M, IS_COMPLETE> machine{bytecode, start + threadIdx.x % WARP * PACKET, is_full};
     M held[SIZE] = {};
     machine.run(buffers, held);
     if (bytecode.target.access != SUMMED) machine.store(buffers.target, held);
@@ -263,7 +286,7 @@ __global__ __launch_bounds__(256, sizeof(M) == 16 ? 2 : 3) void run_bytecode(
   if (bytecode.target.access != SUMMED) return;
   for (int step = 1; step < WARP; step *= 2) sum = sum + shuffle_xor(sum, step);
   if (threadIdx.x % WARP) return;
-  as_typed(bytecode.target.type, buffers.target, [&](auto* sums) {
+  as_typed<IS_COMPLETE>(bytecode.target.type, buffers.target, [&](auto* sums) {
     assign(sums[warp], first ? convert<decltype(sum)>(sums[warp]) + sum : sum);
   });
 }

@@ -10,7 +10,8 @@ from gradserve_core.primitives.elementwise_rules import ELEMENTWISE, Elementwise
 from gradserve_kernels.elementwise import LOOPED_WORK
 
 # kernel.cu implements these by itself. They come first.
-MACHINE_OPS = ("PUSH", "ROUND_FLOAT16", "ROUND_BFLOAT16", "ROUND_INT8", "ROUND_32")
+MACHINE_OPS: tuple[str, ...] = ("PUSH", "ROUND_FLOAT16", "ROUND_BFLOAT16", "ROUND_INT8", "ROUND_32")
+MACHINE_OPS += ("ROUND_INT16", "ROUND_UINT8", "ROUND_UINT16", "ROUND_UINT32")
 # Each has its own switch in kernel.cu, and its own range of opcodes, in this order.
 FORMS = ("UNARY", "BINARY", "TERNARY", "LOOPED")
 _MACHINES = {"f": "IS_REAL<M>", "i": "IS_INTEGER<M>", "c": "IS_COMPLEX<M>"}
@@ -29,13 +30,17 @@ class _Case(NamedTuple):
 def _cases_of(primitive: Elementwise) -> Iterator[_Case]:
     form = FORMS[3 if primitive.work >= LOOPED_WORK else primitive.arity - 1]
     condition = " || ".join(_MACHINES[kind] for kind in primitive.kinds)
+    if not primitive.is_common:
+        condition = f"IS_COMPLETE && ({condition})"
     # With a case of its own for each order of the arguments, no register has to move.
     for is_swapped in (False, True)[: 1 + (form == "BINARY" and not primitive.commutes)]:
         yield _Case(primitive.name, is_swapped, form, condition, primitive.cuda)
 
 
 _CASES = [_Case("load", False, "BINARY", "true", "y")]
-_CASES += [case for primitive in ELEMENTWISE.values() for case in _cases_of(primitive)]
+# The common ops of a form have adjacent opcodes, which keeps the smaller kernel's switches short.
+_PRIMITIVES = sorted(ELEMENTWISE.values(), key=lambda primitive: not primitive.is_common)
+_CASES += [case for primitive in _PRIMITIVES for case in _cases_of(primitive)]
 _CASES.sort(key=lambda case: FORMS.index(case.form))
 _NUMBERED = list(enumerate(_CASES, len(MACHINE_OPS)))
 assert len(MACHINE_OPS) + len(_CASES) <= 256, "an opcode has one byte"

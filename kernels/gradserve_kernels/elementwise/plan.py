@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradserve_core.dtypes import (
+    ALL_DTYPES,
     BFLOAT16,
     DTYPES,
     FLOATS,
@@ -18,6 +19,8 @@ from gradserve_core.dtypes import (
     MASK,
     MAX_RANK,
     NAMES,
+    OTHER_INTEGERS,
+    UINT64,
     DType,
     Shape,
 )
@@ -40,8 +43,11 @@ SOURCE = Path(__file__).with_name("kernel.cu")
 PACKET = 4
 MOST_WORDS = 2 * elementwise.MOST_INSTRUCTIONS
 CONSTANT, LITERAL, SINGLE, PACKETS, REPEATED, SCATTERED, SUMMED = range(7)
-_TYPES = {dtype: number for number, dtype in enumerate((*DTYPES, MASK, INT8))}
-_ROUNDINGS = {FLOATS[0]: "ROUND_FLOAT16", BFLOAT16: "ROUND_BFLOAT16", INT8: "ROUND_INT8"}
+_TYPES = {dtype: number for number, dtype in enumerate(ALL_DTYPES)}
+_COMMON_DTYPES = {*DTYPES, MASK, INT8}
+_ROUNDINGS = {
+    dtype: f"ROUND_{NAMES[dtype].upper()}" for dtype in (FLOATS[0], BFLOAT16, *OTHER_INTEGERS)
+}
 _OPERAND_FIELDS = 4 + MAX_RANK
 
 
@@ -76,7 +82,7 @@ def plan(bytecode: Bytecode) -> Plan:
     warps = ceil_div(min(size, step), elementwise.WARP_ELEMENTS)
     warps = partial_sums(size) if bytecode.is_summed else warps
     grid = (ceil_div(warps * WARP, FLAT_THREADS),)
-    launch = Launch(next(kernels_for(bytecode.machine)), grid, (FLAT_THREADS,))
+    launch = Launch(_kernel(bytecode.machine, not _is_common(bytecode)), grid, (FLAT_THREADS,))
     return Plan(launch, int64_struct(*fields), warps, range(0, size, step))
 
 
@@ -85,12 +91,29 @@ def _slice_elements(bytecode: Bytecode, operands: list[list[int]], rank: int) ->
     one_by_one = sum(each[0] & 0xFF in (REPEATED, SCATTERED) for each in operands)
     work = 4 + sum(elementwise.work_of(instruction.op) for instruction in bytecode.code)
     work += 2 * (rank + 2) * one_by_one
-    work *= {"f": bytecode.machine.itemsize // 4, "i": 2, "c": 16}[bytecode.machine.kind]
+    work *= {"f": bytecode.machine.itemsize // 4, "c": 16}.get(bytecode.machine.kind, 2)
     return round_up(SLICE_WORK // work, elementwise.WARP_ELEMENTS)
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    yield Kernel(SOURCE, f"run_bytecode<{NAMES[machine_for(dtype)]}>", PRELUDE)
+    machine = machine_for(dtype)
+    yield _kernel(machine, True)
+    if machine != UINT64:
+        yield _kernel(machine, False)
+    if machine.kind == "i":
+        yield _kernel(UINT64, True)
+
+
+def _kernel(machine: DType, is_complete: bool) -> Kernel:
+    return Kernel(SOURCE, f"run_bytecode<{NAMES[machine]}, {str(is_complete).lower()}>", PRELUDE)
+
+
+def _is_common(bytecode: Bytecode) -> bool:
+    """Whether the smaller kernel has all of its ops and dtypes."""
+    dtypes = {bytecode.machine, bytecode.dtype, *(each.dtype for each in bytecode.code)}
+    dtypes |= {each.dtype for each in bytecode.operands}
+    primitives = [ELEMENTWISE[each.op] for each in bytecode.code if each.op in ELEMENTWISE]
+    return dtypes <= _COMMON_DTYPES and all(each.is_common for each in primitives)
 
 
 def literal_bits(number: float, dtype: DType, machine: DType) -> int:

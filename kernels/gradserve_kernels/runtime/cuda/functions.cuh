@@ -2,10 +2,13 @@
 #pragma once
 #include "numeric.cuh"
 
+using uint64 = unsigned long long;
+
 template <class T> constexpr bool IS_COMPLEX = false;
 template <class Real> constexpr bool IS_COMPLEX<Complex<Real>> = true;
 template <class T> constexpr bool IS_INTEGER = false;
 template <> constexpr bool IS_INTEGER<int64> = true;
+template <> constexpr bool IS_INTEGER<uint64> = true;
 template <class T> constexpr bool IS_REAL = !IS_COMPLEX<T> && !IS_INTEGER<T>;
 
 template <class T> __device__ T real_part(T a) { return a; }
@@ -36,6 +39,8 @@ __device__ inline double widest(float a) { return a; }
 
 template <class Real> __device__ Real magnitude(Real a) { return fabs(a); }
 __device__ inline int64 magnitude(int64 a) { return a < 0 ? 0ull - a : a; }
+__device__ inline uint64 magnitude(uint64 a) { return a; }
+__device__ inline uint64 sign(uint64 a) { return a != 0; }
 template <class Real> __device__ Real sign(Real a) { return a > 0 ? 1 : a < 0 ? -1 : a; }
 template <class Real> __device__ Real power(Real a, Real b) { return pow(a, b); }
 
@@ -59,14 +64,18 @@ template <class Real> __device__ Real logaddexp(Real a, Real b) {
 template <class T> __device__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
+__device__ inline uint64 power(uint64 base, uint64 exponent) {
+  uint64 result = 1;
+  for (; exponent; exponent >>= 1, base *= base) {
+    if (exponent & 1) result *= base;
+  }
+  return result;
+}
+
 // A negative exponent truncates toward zero.
 __device__ inline int64 power(int64 base, int64 exponent) {
   if (exponent < 0 && base != 1 && base != -1) return 0;
-  unsigned long long result = 1, factor = base;
-  for (unsigned long long left = exponent; left; left >>= 1, factor *= factor) {
-    if (left & 1) result *= factor;
-  }
-  return result;
+  return power(uint64(base), uint64(exponent));
 }
 
 __device__ inline bool operator==(complex128 a, complex128 b) { return a.re == b.re && a.im == b.im; }
