@@ -10,7 +10,7 @@ from gradserve_compiler.lowering import nodes
 from gradserve_compiler.lowering.nodes import Node, cast, run_kernel
 from gradserve_core.dtypes import Shape, TensorType
 from gradserve_core.ir import Primitive
-from gradserve_core.primitives import reduce
+from gradserve_core.primitives import reduce, running_max
 from gradserve_core.primitives import scan as scans
 from gradserve_kernels.reduce import backward as reduce_backward
 from gradserve_kernels.runtime.lanes import Lanes
@@ -49,6 +49,7 @@ LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     reduce.REDUCTION_VJP: reduction_vjp,
     scans.CUMSUM: partial(cumulative, "Sums"),
     scans.CUMPROD: partial(cumulative, "Products"),
+    running_max.CUMMAX: partial(cumulative, "Maxima", exclusive=False, reverse=False),
     scans.CUMPROD_VJP: cumprod_vjp,
     scans.LINEAR_RECURRENCE: linear_recurrence,
 }

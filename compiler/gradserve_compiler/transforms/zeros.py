@@ -27,6 +27,7 @@ from gradserve_core.ir import (
 from gradserve_core.primitives import elementwise, index, reduce
 from gradserve_core.primitives.elementwise import convert, keep, less, not_equal
 from gradserve_core.primitives.elementwise_rules import Elementwise
+from gradserve_core.primitives.gather import GATHER, SCATTER_ADD
 from gradserve_core.primitives.shape import (
     BROADCAST,
     RESHAPE,
@@ -126,9 +127,10 @@ def _moved_mask(equation: Equation, operands: list[Value], masks: list[Value]) -
         return mask | masks[1]
     if primitive is index.UPDATE:
         return _updated_mask(x, masks, **params)
-    if primitive in (index.SCATTER, index.GATHER):
-        moved = primitive(convert(broadcast(mask, x.shape), _FLOAT), operands[1], **params)
-        return mask if primitive is index.GATHER and not mask.shape else not_equal(moved, 0)
+    if primitive is GATHER:
+        return _gathered_mask(x, mask, operands[1])
+    if primitive is SCATTER_ADD:
+        return _scattered_mask(x, mask, operands[1], **params)
     if primitive in (reduce.SUM, reduce.MEAN):
         return _any(mask, x, **params)
     if primitive not in (RESHAPE, TRANSPOSE, index.SLICE):
@@ -139,6 +141,25 @@ def _moved_mask(equation: Equation, operands: list[Value], masks: list[Value]) -
     if primitive is index.SLICE:
         return index.take(mask, _narrowed(params["window"], mask))
     return primitive(broadcast(mask, x.shape) if primitive is RESHAPE else mask, **params)
+
+
+def _along_rows(x: Value, mask: Value) -> Value:
+    """The mask with all of x's batch and rows. It stays broadcast along the other two axes."""
+    outer, _, _, inner = padded(mask.shape, 4)
+    return broadcast(mask, (outer, *x.shape[1:3], inner))
+
+
+def _gathered_mask(x: Value, mask: Value, indices: Value) -> Value:
+    if padded(mask.shape, 4)[2] == 1:
+        return mask
+    return GATHER(_along_rows(x, mask), indices, is_unique=False)
+
+
+def _scattered_mask(x: Value, mask: Value, indices: Value, rows: int, is_unique: bool) -> Value:
+    # If a row's flags are all equal, putting any one of them there is cheaper than adding them.
+    is_put = is_unique or padded(mask.shape, 4)[2] == 1
+    flags = convert(_along_rows(x, mask), _FLOAT)
+    return not_equal(SCATTER_ADD(flags, indices, rows=rows, is_unique=is_put), 0)
 
 
 def _any(mask: Value, x: Value, axes: Shape) -> Value:

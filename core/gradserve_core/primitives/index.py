@@ -12,7 +12,7 @@ import numpy as np
 
 from gradserve_core.dtypes import Shape, TensorType
 from gradserve_core.ir import Constant, Example, Primitive, Value, constant, is_known
-from gradserve_core.primitives.rules import batch_lanes, flat, floats, like_first, with_batch
+from gradserve_core.primitives.rules import floats, like_first, with_batch
 from gradserve_core.primitives.shape import broadcast
 
 Window: TypeAlias = tuple[int | range, ...]
@@ -143,30 +143,4 @@ UPDATE = Primitive(
         )
         for adds, column in [(False, 2), (True, 1)]
     ],
-)
-
-# These work along the last axis. A lane's indices are in range, and none comes twice.
-_INDICES = np.array([[3, 0], [1, 2]])
-TOP_INDICES = Primitive(
-    name="top_indices",
-    type_rule=lambda x, k, largest: TensorType((*x.shape[:-1], k), INDEX),
-    jvp=flat,
-    batch=batch_lanes("top_indices"),
-    examples=[Example([floats(2, 5)], {"k": 3, "largest": flag}) for flag in (False, True)],
-)
-GATHER: Primitive = Primitive(
-    name="gather",
-    type_rule=lambda x, indices: TensorType(indices.shape, x.dtype),
-    linear=[0],
-    transpose=lambda g, is_linear, x, indices: [SCATTER(g, indices, length=x.shape[-1])],
-    batch=batch_lanes("gather"),
-    examples=[Example([floats(2, 4), _INDICES])],
-)
-SCATTER: Primitive = Primitive(
-    name="scatter",
-    type_rule=lambda x, indices, length: TensorType((*x.shape[:-1], length), x.dtype),
-    linear=[0],
-    transpose=lambda g, is_linear, x, indices, length: [GATHER(g, indices)],
-    batch=batch_lanes("scatter"),
-    examples=[Example([floats(2, 2), _INDICES], {"length": 4})],
 )

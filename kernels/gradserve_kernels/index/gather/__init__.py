@@ -1,1 +1,4 @@
-"""Picks elements from each row of a matrix, at int64 positions that are known to be in range."""
+"""Picks rows of a table: `out[o, b, j] = x[o, b, indices[b, j]]`.
+
+x has the shape (outer, batch, rows, inner) and any dtype. The indices are int64, and in range.
+"""

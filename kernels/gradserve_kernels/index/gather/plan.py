@@ -1,4 +1,4 @@
-"""Lists the gather kernels, which only move bits, for the dtypes that rows are sorted in."""
+"""Lists the gather kernels, which only move bits, by the bytes that a thread moves."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,8 +7,8 @@ from gradserve_core.dtypes import DType
 from gradserve_kernels.runtime.cuda.launch import BITS, Kernel
 
 SOURCE = Path(__file__).with_name("kernel.cu")
+KERNELS = {size: Kernel(SOURCE, f"gather<{name}>") for size, name in {1: "char", **BITS}.items()}
 
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
-    if dtype.itemsize in (4, 8):
-        yield Kernel(SOURCE, f"gather<{BITS[dtype.itemsize]}>")
+    yield from KERNELS.values()

@@ -1,17 +1,23 @@
-"""Sorts rows with CuPy, whose sort is stable."""
+"""Sorts short rows in shared memory, and long ones with CuPy, whose sort is stable."""
 
 from collections.abc import Callable, Sequence
 
 import cupy
 
+from gradserve_kernels.index.sort import LARGEST_PIECE, TILE
 from gradserve_kernels.index.sort.merging import sort_in_pieces
+from gradserve_kernels.index.sort.plan import kernels_for
 from gradserve_kernels.runtime.compiling import compiling
+from gradserve_kernels.runtime.cuda.grid import FLAT_THREADS
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.cuda.runtime import copy, pace
+from gradserve_kernels.runtime.cuda.slices import start_threads
 from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.lanes import ceil_div
 
-# One call sorts this many elements at most, which takes about a millisecond on an H100.
-PIECE = 1 << 23
+PIECE = LARGEST_PIECE
+# This is the work of one thread of kernel.cu on the longest rows, in the units of `Job.work`.
+WORK_PER_THREAD = 4096
 
 
 def run(spec: None, x: Array, out: Array) -> None:
@@ -19,12 +25,22 @@ def run(spec: None, x: Array, out: Array) -> None:
     if length > PIECE:
         for row, order in zip(x, out, strict=True):
             sort_in_pieces(cupy, row, order, PIECE, _for_each)
-        return
+    elif length > TILE:
+        _sort_with_cupy(x, out)
+    else:
+        (kernel,), bits = kernels_for(x.dtype), (length - 1).bit_length()
+        threads = ceil_div(rows, TILE >> bits) * FLAT_THREADS
+        start_threads(kernel, threads, WORK_PER_THREAD, x, out, rows, length, bits)
+
+
+def _sort_with_cupy(x: Array, out: Array) -> None:
+    rows, length = x.shape
     for first in range(0, rows, step := PIECE // length):
         if first:
             pace(SLICE_WORK)
-        part = slice(first, first + step)
-        with compiling(__name__, x.dtype):
+        # CuPy sorts a vector much faster than a matrix of one row.
+        part = first if min(step, rows - first) == 1 else slice(first, first + step)
+        with compiling(__name__, x.dtype, type(part)):
             copy(out[part], cupy.ascontiguousarray(cupy.argsort(x[part])))
 
 

@@ -1,4 +1,4 @@
-"""Computes cumulative sums and products, and linear recurrences. Floats accumulate in float64."""
+"""Computes cumulative sums, products and maxima, and linear recurrences. Floats go in float64."""
 
 from typing import Literal, NamedTuple
 
@@ -8,7 +8,7 @@ from gradserve_kernels.runtime.lanes import Lanes
 class Scan(NamedTuple):
     """Describes a scan. `monoid` is a name in kernel.cu; a recurrence takes `x` and `addend`."""
 
-    monoid: Literal["Sums", "Products", "Recurrence"]
+    monoid: Literal["Sums", "Products", "Maxima", "Recurrence"]
     lanes: Lanes
     exclusive: bool
     reverse: bool

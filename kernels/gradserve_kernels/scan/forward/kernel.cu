@@ -1,5 +1,5 @@
-// Cumulative sums and products, and linear recurrences. The kernels and their launches mirror those
-// of cumprod's gradient, but nothing flows backward here, so a walk is a single pass.
+// Cumulative sums, products and maxima, and linear recurrences. The kernels and their launches mirror
+// those of cumprod's gradient, but nothing flows backward here, so a walk is a single pass.
 #include "levels.cuh"
 #include "product.cuh"
 #include "scan_tile.cuh"
@@ -22,6 +22,22 @@ template <class W> struct alignas(16) Affine {
   __device__ W rounded() const { return sum; }
 };
 
+// A NaN is the greatest. An int64 is widened to unsigned, so it is compared as signed again.
+constexpr unsigned long long LOWEST_INTEGER = 1ull << 63;
+template <class W> __device__ W lowest(W) { return {-infinity<double>()}; }
+__device__ inline unsigned long long lowest(unsigned long long) { return LOWEST_INTEGER; }
+template <class W> __device__ W greater(W a, W b) { return {larger(a.value, b.value)}; }
+__device__ inline unsigned long long greater(unsigned long long a, unsigned long long b) {
+  return int64(a) > int64(b) ? a : b;
+}
+
+template <class W> struct Greatest {
+  W value;
+  __device__ static Greatest identity() { return {lowest(W{})}; }
+  __device__ Greatest then(Greatest next) const { return {greater(value, next.value)}; }
+  __device__ W rounded() const { return value; }
+};
+
 // An op's `join` appends one element to a total. Only a recurrence's elements have an addend.
 struct Sums {
   static constexpr bool HAS_ADDEND = false;
@@ -35,6 +51,19 @@ struct Products {
   template <class T> using Monoid = Product<Wide<T>>;
   template <class T> __device__ static T padding() { return one<T>(); }
   template <class P, class W> __device__ static P join(P a, W x, W) { return a.times(x); }
+};
+
+struct Maxima {
+  static constexpr bool HAS_ADDEND = false;
+  template <class T> using Monoid = Greatest<Wide<T>>;
+  template <class T> __device__ static T padding() {
+    T element;
+    narrow(lowest(Wide<T>{}), element);
+    return element;
+  }
+  template <class W> __device__ static Greatest<W> join(Greatest<W> a, W x, W) {
+    return a.then({x});
+  }
 };
 
 struct Recurrence {

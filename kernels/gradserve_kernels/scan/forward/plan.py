@@ -13,7 +13,8 @@ from gradserve_kernels.scan.forward import Scan
 
 SOURCE = Path(__file__).with_name("kernel.cu")
 # Callers widen the other dtypes, which keeps the kernels few.
-RECURRENCE_DTYPES = (np.dtype("f4"), np.dtype("f8"), np.dtype("c16"))
+RECURRENCE_DTYPES = (np.dtype("f4"), np.dtype("f8"), np.dtype("c16"), np.dtype("i8"))
+MAXIMA_DTYPES = (np.dtype("f4"), np.dtype("f8"), np.dtype("i8"))
 
 
 @lru_cache(maxsize=1024)
@@ -34,6 +35,8 @@ def kernels_for(dtype: DType) -> Iterator[Kernel]:
         yield from (_own(kernel, "Sums"), _own(kernel, "Products"))
         if dtype in RECURRENCE_DTYPES:
             yield _own(kernel, "Recurrence")
+        if dtype in MAXIMA_DTYPES:
+            yield _own(kernel, "Maxima")
 
 
 def _own(kernel: Kernel, monoid: str) -> Kernel:
