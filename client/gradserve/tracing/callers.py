@@ -16,11 +16,13 @@ _ACTIONS = {"BINARY_SUBSCR": "read", "STORE_SUBSCR": "write", "STORE_SLICE": "wr
 class Caller(NamedTuple):
     """`library_function` is the public name of the NumPy, SciPy or pandas code that is running.
 
+    It `is_mirrored` if the user called it through `gradserve.numpy` or `gradserve.scipy`.
     `action` is "read" or "write" for an index, and otherwise "call". `callee` is what is called, as
     the source spells it. A name that cannot be found is empty.
     """
 
     library_function: str
+    is_mirrored: bool
     action: str
     callee: str
 
@@ -30,10 +32,12 @@ def find_caller() -> Caller:
     while frame and _package(frame) in ("gradserve", "gradserve_core", "functools", *_LIBRARIES):
         passed.append(frame)
         frame = frame.f_back
+    if is_mirrored := passed[-1].f_globals["__name__"] == "gradserve.tracing.proxies":
+        passed.pop()
     # What the user called is the outermost of the libraries' frames.
     outermost = takewhile(lambda each: _package(each) in _LIBRARIES, reversed(passed))
     name = next(filter(None, map(_public_name, outermost)), "")
-    return Caller(name, *(_instruction(frame) if frame else ("call", "")))
+    return Caller(name, is_mirrored, *(_instruction(frame) if frame else ("call", "")))
 
 
 def _package(frame: FrameType) -> str:

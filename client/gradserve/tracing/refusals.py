@@ -6,6 +6,7 @@ from collections.abc import Container
 from gradserve.tracing.callers import find_caller
 
 IMPORT = "write `import gradserve.numpy as np` in place of `import numpy as np`"
+MAKE_INSIDE = f"{IMPORT}, and make the array inside the traced function, or copy it with np.array"
 _SHAPE = "its result's shape would depend on traced data"
 _MASK = f"{_SHAPE}; keep the shape, and pick with np.where(mask, x, 0)"
 _DRAW = (
@@ -34,6 +35,9 @@ _WAYS_ROUND = {
     r"np\.(allclose|array_equal|array_equiv|testing\..*)|np\.save\w*": (
         "it needs the elements; return the value from the traced function, and use it there"
     ),
+    r"np\.(zeros|ones|empty|eye|identity|tri)": f"{_SHAPE}; pass plain integers",
+    r"np\.apply_along_axis": "use gradserve.vmap",
+    r"np\.(fromiter|bmat|asmatrix|matrix|require|asarray_chkfinite)": "use np.array or np.block",
     r"np\.arange": f"{_SHAPE}; write start + step * np.arange(n), or use np.linspace",
     r"np\.ma\..*": "masked arrays are not supported; use np.where(mask, 0, x)",
     r"np\.lib\.stride_tricks\.as_strided": "use sliding_window_view, or an array of indices",
@@ -80,6 +84,11 @@ def no_rule(title: str) -> str:
     return f"{title} cannot be traced: {next(found, usual)}"
 
 
+def outer_write(title: str) -> str:
+    detail = f"{title} inside a function that grad, vmap, scan or the like was given cannot change"
+    return f"{detail} an array from outside it; write into a .copy(), and return that"
+
+
 def no_attribute(name: str, is_labelled: bool) -> str | None:
     """It is None for a name that neither an array nor a Series would have."""
     if is_labelled and name in _SERIES:
@@ -93,7 +102,7 @@ def no_elements(use: str, value: str, rules: Container[object]) -> str:
     """`use` is "array", "float" or a key of the cures. `value` describes the stand-in."""
     caller = find_caller()
     if name := caller.library_function:
-        return _from_library(name, value, rules)
+        return no_rule(name) if caller.is_mirrored else _from_library(name, value, rules)
     what, cure = _CURES.get(use) or _from_user(use, caller.action, caller.callee)
     if use == "index" and caller.action == "call" and caller.callee:
         what = f"{caller.callee}(), which takes it as a size or an index,"
@@ -116,11 +125,10 @@ def _from_library(name: str, value: str, rules: Container[object]) -> str:
 def _from_user(use: str, action: str, callee: str) -> tuple[str, str]:
     """For a use that compiled code has made, which leaves no frame of its own on the stack."""
     owner, _, last = callee.rpartition(".")
-    made = f"{IMPORT}, and make the array inside the traced function, as np.array(table) does"
     if action == "read":
-        return "indexing a plain array", made
+        return "indexing a plain array", MAKE_INSIDE
     if action == "write":
-        return "a write into a plain array", made
+        return "a write into a plain array", MAKE_INSIDE
     if re.fullmatch(r"(float|complex)\d+|u?int\d+|double|single", last):
         return f"{callee}()", f"write x.astype({callee})"
     if re.fullmatch(_DRAWS, last) and owner not in ("", "math"):

@@ -45,7 +45,10 @@ class Symbolic(NDArrayOperatorsMixin, ArrayMethods):
         return apply_function(function, title_of(function), arguments, options)
 
     def __getitem__(self, index: object) -> Any:
-        return apply("getitem", "indexing", (self, index), {})
+        part = apply("getitem", "indexing", (self, index), {})
+        if part.origin and (type(index) is int or (type(index) is slice and index.step is None)):
+            part.is_contiguous = is_contiguous(self)
+        return part
 
     def __setitem__(self, index: object, value: object) -> None:
         result = apply("setitem", "assignment", (self, index, value), {})
@@ -178,6 +181,16 @@ class _NoAttributeError(TraceError, AttributeError):
 
 def is_scalar(value: object) -> bool:
     return isinstance(value, Traced) and not (value.shape or value.is_array)
+
+
+def holds_symbolic(value: object) -> bool:
+    """Whether it is a stand-in or a handle, or nested lists or tuples with one inside."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, Symbolic)
+    for each in value:  # noqa: SIM110
+        if type(each) not in (float, int) and holds_symbolic(each):
+            return True
+    return False
 
 
 def starts_as_array(value: object) -> bool:

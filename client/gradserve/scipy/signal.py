@@ -1,5 +1,0 @@
-"""`scipy.signal`, with functions that can be traced."""
-
-from gradserve.tracing.mirror import mirror
-
-__getattr__ = mirror("scipy.signal")

@@ -1,0 +1,49 @@
+"""NumPy's functions that apply a function of the user's."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from gradserve.tracing.bodies import Body
+from gradserve.tracing.rules.copies import copied
+from gradserve.tracing.rules.creation import assembled
+from gradserve.tracing.rules.shapes import reshaped
+from gradserve.tracing.steps import active_trace, lift, rule_for
+from gradserve.tracing.values import Traced
+from gradserve_core.dtypes import TensorType
+
+
+@rule_for(np.apply_along_axis)
+def _apply_along_axis(
+    func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any
+) -> Traced:
+    """The function is traced once, and mapped over the lanes."""
+    axis = normalize_axis_index(axis, (x := lift(arr)).ndim)
+    others = (*x.shape[:axis], *x.shape[axis + 1 :])
+    if not (count := math.prod(others)):
+        raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
+    moved: Any = np.moveaxis(x, axis, -1)
+    lanes = reshaped(moved, (count, x.shape[axis]))
+    # The calls that the function makes are the user's own, so their labels are checked.
+    active_trace().is_in_call = False
+    lane = TensorType(lanes.shape[1:], x.dtype)
+    body = Body(lambda lane: assembled(func1d(lane, *args, **kwargs)), [lane])
+    (out,) = body.outputs
+    (found,) = body.apply("vmap", [lanes], [TensorType((count, *out.shape), out.dtype)])
+    own = range(out.ndim)
+    result = reshaped(found, others + out.shape)
+    return copied(np.moveaxis(result, [len(others) + n for n in own], [axis + n for n in own]))
+
+
+@rule_for(np.apply_over_axes)
+def _apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Any:
+    x: Any = lift(a)
+    for axis in np.ravel(axes).tolist():
+        found = func(x, axis := normalize_axis_index(axis, x.ndim))
+        if not 0 <= x.ndim - found.ndim <= 1:
+            raise ValueError("function is not returning an array of the correct shape")
+        x = found if found.ndim == x.ndim else np.expand_dims(found, axis)
+    return x
