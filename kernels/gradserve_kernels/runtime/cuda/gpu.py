@@ -26,8 +26,8 @@ from gradserve_kernels.runtime.supervision import checkpoint, supervisor
 OLDEST_ARCHITECTURE = 75
 # CUDA's runtime and driver APIs both use this error code.
 OUT_OF_MEMORY = 2
-# cuBLAS says NOT_INITIALIZED when it has no memory for a handle, and else ALLOC_FAILED.
-CUBLAS_OUT_OF_MEMORY = (1, 3)
+# A library says NOT_INITIALIZED when it has no memory for a handle, and else ALLOC_FAILED.
+LIBRARY_OUT_OF_MEMORY = {"CUBLASError": (1, 3), "CUSOLVERError": (1, 2)}
 # The pool may exceed its limit by this much, to allow for gaps in the blocks that it has split.
 POOL_SLACK = 32 * 2**20
 # A small job's scratch can be more than an eighth of its tensors, but not by more than this.
@@ -185,7 +185,7 @@ class Gpu:
             self.check()
             raise
         except RuntimeError as error:
-            # cuBLAS and Thrust report a failed GPU or a lack of memory with their own errors.
+            # The libraries report a failed GPU or a lack of memory with their own errors.
             self.check()
             if is_out_of_memory(error):
                 raise MemoryError(str(error)) from error
@@ -193,9 +193,9 @@ class Gpu:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    # The class is matched by name, since importing it would load cuBLAS, which only matmul needs.
-    if type(error).__name__ == "CUBLASError":
-        return getattr(error, "status", None) in CUBLAS_OUT_OF_MEMORY
+    # A class is matched by name, since importing it would load its library, which few jobs need.
+    if statuses := LIBRARY_OUT_OF_MEMORY.get(type(error).__name__):
+        return getattr(error, "status", None) in statuses
     return "bad_alloc" in str(error) or "cudaErrorMemoryAllocation" in str(error)
 
 
