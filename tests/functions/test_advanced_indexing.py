@@ -5,6 +5,7 @@ import pytest
 
 from function_checks import assert_same, check_function, results_of
 from gradserve import InvalidArgumentError, TraceError, grad, vmap
+from traced_jobs import job_of
 
 RNG = np.random.default_rng(0)
 X, M, V = RNG.normal(size=(3, 4, 5)), RNG.normal(size=(4, 3)), RNG.normal(size=6)
@@ -122,6 +123,7 @@ CASES = {
         V,
         EDGES,
     ),
+    "loop": (lambda m, i: sum(np.sin(m[j]) * m[j - 1, 0] + m[:2].sum() for j in i), M, AT),
     "updates": (updates, M, AT, V),
     "masked updates": (masked_updates, M, V),
     "put": (
@@ -273,3 +275,13 @@ def test_the_first_bad_traced_index_is_reported(client, function, words):
 def test_what_cannot_be_traced_says_why(client, function, error, words):
     with pytest.raises(error, match=words):
         client.run(function, M)
+
+
+def test_a_loop_of_look_ups_costs_what_it_touches():
+    def work(turns):
+        def total(table):
+            return sum(table[np.argmax(table[turn])][0] for turn in range(turns))
+
+        return job_of(grad(total), np.zeros((100_000, 4))).work
+
+    assert work(40) < 1.2 * work(2)

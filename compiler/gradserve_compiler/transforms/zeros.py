@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradserve_compiler.transforms.loops import MAP
+from gradserve_compiler.transforms.scatters import join_scatters
 from gradserve_compiler.transforms.transpose import linear_values
 from gradserve_core.dtypes import MASK, Shape
 from gradserve_core.ir import (
@@ -49,6 +50,8 @@ class _Masked(NamedTuple):
 
 
 def keep_zeros_exact(program: Program, is_linear: Sequence[bool]) -> Program:
+    # Scatters are joined first, since each would get a mask as large as its table.
+    program = join_scatters(program)
     linear = linear_values(program, is_linear)
     masked: dict[Value, _Masked] = {}
 
