@@ -7,6 +7,7 @@ from function_checks import assert_same, check_function, results_of
 from gradserve import InvalidArgumentError, TraceError, grad
 from gradserve.functions import topk
 from gradserve_kernels.index.select import plan as select_plan
+from gradserve_kernels.index.sort.merging import sort_in_pieces
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.normal(size=(3, 4, 5)), np.array([0.13, 0.61])
@@ -167,3 +168,14 @@ def test_only_the_chosen_element_has_a_gradient(client):
 def test_what_cannot_be_traced_says_why(client, function, error, words):
     with pytest.raises(error, match=words):
         client.run(function, X)
+
+
+def test_a_row_is_sorted_across_its_pieces(client):
+    x = RNG.choice([*HARD, *X.ravel()], 300_000)
+    assert_as_numpy(client, lambda x: np.argsort(x, stable=True), x)
+
+
+def test_a_gpus_merge_of_pieces_is_stable():
+    x, order = RNG.choice(HARD, 1000), np.empty(1000, np.int64)
+    sort_in_pieces(np, x, order, 64, lambda function, starts: list(map(function, starts)))
+    np.testing.assert_array_equal(order, np.argsort(x, stable=True))
