@@ -191,7 +191,7 @@ def test_writes_at_every_kind_of_index(client):
     assert_as_numpy(client, write_all, X, *values)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "float16", "complex64"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "uint64", "float16", "complex64"])
 def test_tables_of_any_dtype(client, dtype):
     def use(x, i):
         return x[i], x[:, i], written(x.copy(), i, x[0]), changed(np.add.at, x, i, x[1])

@@ -123,6 +123,11 @@ def test_a_running_maximum_gives_its_gradient_to_the_last_of_equals(client):
     np.testing.assert_array_equal(found, [1, 0, 0.5, 0.5, 0, 0.25])
 
 
+def test_a_record_that_was_beaten_has_a_gradient_of_zero(client):
+    found = client.run(grad(lambda x: np.maximum.accumulate(np.sqrt(x))[-1]), np.array([0.0, 4]))
+    np.testing.assert_array_equal(found, [0, 0.25])
+
+
 @pytest.mark.parametrize(
     "x",
     [[-np.inf, -np.inf, 1, -np.inf, 2], [1e300, 1e300, 1e300], [-1e4, 0, -50, 1e4, 1e4 + 1]],

@@ -27,9 +27,9 @@ def refuse_reading(*arguments: object) -> NoReturn:
 
 
 class Masking(NamedTuple):
-    """`index` takes the part of x that the mask is laid over. That has `after` axes behind it."""
+    """The mask is laid over `x[part]`, which has `after` axes behind those of the mask."""
 
-    index: tuple[Any, ...]
+    part: tuple[Any, ...]
     mask: Traced
     after: int
 

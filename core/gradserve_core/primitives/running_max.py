@@ -6,17 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradserve_core.ir import Example, Primitive, Value, constant
-from gradserve_core.primitives import elementwise, segments
+from gradserve_core.primitives import elementwise
 from gradserve_core.primitives.elementwise import equal, exp, keep, not_equal, select
+from gradserve_core.primitives.gather import gather_last
 from gradserve_core.primitives.index import take, update, window_along
 from gradserve_core.primitives.rules import batch_lanes, floats, like_first
-from gradserve_core.primitives.scan import linear_recurrence
+from gradserve_core.primitives.scan import arange, linear_recurrence
+from gradserve_core.primitives.shape import moveaxis
 
 
 def _cummax_jvp(tangents: Sequence[Value], out: Value, x: Value, axis: int) -> Value:
-    """An element that sets or equals the record hands its tangent on, up to the next such one."""
-    is_record = equal(x, out) | not_equal(x, x)
-    return segments.cumsum(keep(tangents[0], is_record), is_record, axis, False, False)
+    """Each result has the tangent of the latest element that set or equalled the record."""
+    is_record = moveaxis(equal(x, out) | not_equal(x, x), axis, -1)
+    latest = CUMMAX(select(is_record, arange(x.shape[axis]), 0), axis=len(x.shape) - 1)
+    return moveaxis(gather_last(moveaxis(tangents[0], axis, -1), latest), -1, axis)
 
 
 def _share(x: Value, top: Value) -> Value:

@@ -54,7 +54,7 @@ def get_item(x: Any, index: Any) -> Traced:
         read = lambda x: step("slice", {"x": x}, **lists)  # noqa: E731
         write = lambda x, new: step("set_value", {"x": x, "value": new}, **lists)  # noqa: E731
     elif isinstance(found := _meaning(x, items), Masking):
-        return Selection(x[found.index].copy().as_array(), found)
+        return Selection(x[found.part].copy().as_array(), found)
     else:
         read = lambda x: _gathered(x, found)  # noqa: E731
         write = lambda x, new: _scattered(x, found, new, "set")  # noqa: E731
@@ -88,8 +88,9 @@ def combined_at(x: Traced, index: Any, value: Any, combine: str) -> Traced:
 
 def _meaning(x: Traced, items: tuple[Any, ...]) -> AdvancedIndex | Masking:
     entries = entries_of(items, x.ndim)
-    for labels in (x.labels and x.labels.axes) or ():
-        if not (is_mask(entries[0]) or (x.ndim == 1 and list(labels) == list(range(len(x))))):
+    if x.labels and x.labels.axes and not (is_mask(entries[0]) and entries[0].ndim == 1):
+        are_positions = x.ndim == 1 and np.array_equal(x.labels.axes[0], np.arange(len(x)))
+        if not are_positions:
             detail = "indexing cannot be traced here, since pandas would go by its labels"
             raise TraceError(f"{detail}; call .to_numpy() on the Series or DataFrame first")
     return masking_of(entries, x.shape) or parse(entries, x.shape)
@@ -154,9 +155,9 @@ def _fitted(value: Traced, shape: Shape) -> Traced:
 
 
 def _masked(x: Traced, masking: Masking, value: Any) -> Traced:
-    part = step("slice", {"x": x}, **_lists(masking.index, x.shape))
+    part = step("slice", {"x": x}, **_lists(masking.part, x.shape))
     mask = _reshaped(masking.mask, (*masking.mask.shape, *[1] * masking.after))
-    return set_value(x, masking.index, np.where(mask, set_value(part, ..., value), part))
+    return set_value(x, masking.part, np.where(mask, set_value(part, ..., value), part))
 
 
 def write_at(title: str, x: Any, written: Callable[[Traced], Traced]) -> None:

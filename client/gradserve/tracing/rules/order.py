@@ -63,6 +63,9 @@ def _position(
     (x, along), op = real_lanes(f"np.{name}", a, axis), name.removeprefix("nan")
     if not x.shape[along]:
         raise ValueError(f"attempt to get {op} of an empty sequence")
+    if name == op and (labels := lift(a).labels) and labels.has_gaps:
+        detail = f"np.{op} cannot be traced here, since pandas would skip its missing values"
+        raise TraceError(f"{detail}; use np.nan{op}, or call .to_numpy() first")
     if name != op and has_gradient(x.dtype):
         is_missing = x != x
         filled = np.where(is_missing, -math.inf if op == "argmax" else math.inf, x)

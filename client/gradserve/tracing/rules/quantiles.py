@@ -46,9 +46,6 @@ class _Sample:
 
     def __init__(self, name: str, a: Any, axis: Any, keepdims: bool) -> None:
         x = lift(a)
-        if x.labels and x.labels.has_gaps and not name.startswith("nan"):
-            detail = f"np.{name} cannot be traced here, since pandas may skip missing values"
-            raise TraceError(f"{detail}; use np.nan{name}, or call .to_numpy() first")
         axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
         kept = [n for n in range(x.ndim) if n not in axes]
         lanes, self.length = (math.prod(x.shape[n] for n in each) for each in (kept, axes))

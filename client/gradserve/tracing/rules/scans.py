@@ -48,7 +48,7 @@ def _with_initial(
         return result
     shape = list(result.shape)
     shape[axis or 0] = 1
-    initial = np.broadcast_to(lift(np.array(op == "cumprod", result.dtype)), shape)
+    initial: Any = np.broadcast_to(lift(np.array(op == "cumprod", result.dtype)), shape)
     return np.concatenate([initial, result], axis or 0)
 
 
@@ -77,10 +77,8 @@ for _op, _ufunc in {
     "logcumsumexp": np.logaddexp,
 }.items():
     RULES[_ufunc, "accumulate"] = partial(_accumulate, _op)
-for _op, _ufunc in {"cummax": np.logical_or, "cummin": np.logical_and}.items():
-    RULES[_ufunc, "accumulate"] = lambda array, axis=0, *, _op=_op: _accumulate(
-        _op, array, axis, bool
-    )
+RULES[np.logical_or, "accumulate"] = lambda array, axis=0: _accumulate("cummax", array, axis, bool)
+RULES[np.logical_and, "accumulate"] = lambda array, axis=0: _accumulate("cummin", array, axis, bool)
 
 
 @rule_for("scipy.signal.lfilter")

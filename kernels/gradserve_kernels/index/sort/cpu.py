@@ -77,7 +77,7 @@ def _sort_long_row(row: Array, out: Array, is_float: bool) -> None:
 
 
 @kernel
-def _make_keys(x: Array, keys: Array, order: Array, start: int, is_float: bool) -> Any:
+def _make_keys(x: Array, keys: Array, order: Array, start: Any, is_float: bool) -> Any:
     """Returns the least key, the greatest, and the bits that any of them has set."""
     least, most, used = ~np.uint64(0), np.uint64(0), np.uint64(0)
     for at in range(len(x)):

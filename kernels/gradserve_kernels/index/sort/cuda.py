@@ -40,7 +40,7 @@ def _sort_with_cupy(x: Array, out: Array) -> None:
             pace(SLICE_WORK)
         # CuPy sorts a vector much faster than a matrix of one row.
         part = first if min(step, rows - first) == 1 else slice(first, first + step)
-        with compiling(__name__, x.dtype, type(part)):
+        with compiling(__name__, x.dtype, isinstance(part, int)):
             copy(out[part], cupy.ascontiguousarray(cupy.argsort(x[part])))
 
 
