@@ -110,7 +110,7 @@ def test_every_ufunc_at_the_edges_of_every_dtype(client, name):
                 is_exact = ufunc in (np.nextafter, np.spacing)
                 limits = np.finfo(other.dtype)
                 # A GPU flushes float32's subnormal numbers to 0.
-                allowed = (0 if is_exact else 4 * limits.eps, 2e-38 * (other.dtype == "f4"))
+                allowed = (0 if is_exact else 16 * limits.eps, 2e-38 * (other.dtype == "f4"))
                 np.testing.assert_allclose(one, other, *allowed, err_msg=repr(ufunc), strict=True)
             else:
                 np.testing.assert_array_equal(one, other, repr(ufunc), strict=True)

@@ -62,17 +62,18 @@ def sin_cos_pi(x: Any) -> tuple[Any, Any]:
     return sign * np.sin(np.pi * rest), sign * np.sin(np.pi * (0.5 - np.abs(rest)))
 
 
-def by_order(function: Callable[[Any, int], Any], most: int) -> Callable[[Any, Any], Any]:
-    """Lets `function(x, order)` take an array of orders. One outside 0 to `most` gives NaN."""
+def by_order(function: Callable[..., Any], most: int) -> Callable[..., Any]:
+    """Lets `function(*arrays, order)` take an array of orders. Outside 0 to `most` it gives NaN."""
 
-    def compute(x: Any, orders: Any) -> Any:
-        dtype, orders = x.dtype, np.floor(orders)
-        wanted = set(orders[(orders >= 0) & (orders <= most)].astype(int).tolist())
-        x, orders = np.broadcast_arrays(x.astype("f8"), orders)
-        result = np.full(x.shape, np.nan)
-        for order in wanted:
-            result[orders == order] = function(x[orders == order], order)
-        return result.astype(dtype)
+    def compute(*operands: Any) -> Any:
+        orders = np.floor(operands[-1])
+        wanted = np.flatnonzero(np.bincount(orders[(orders >= 0) & (orders <= most)].astype(int)))
+        *arrays, orders = np.broadcast_arrays(*[x.astype("f8") for x in operands[:-1]], orders)
+        result = np.full(orders.shape, np.nan)
+        for order in wanted.tolist():
+            has_it = orders == order
+            result[has_it] = function(*[each[has_it] for each in arrays], order)
+        return result.astype(operands[0].dtype)
 
     return compute
 

@@ -115,12 +115,12 @@ def nextafter(x: Value, y: Value) -> Value:
     if (wide := widened(x)) is x:
         return digits.nextafter(x, y)
     limits: Any = ml_dtypes.finfo(x.dtype)
-    here = STOP_GRADIENT(wide)
-    near = digits.nextafter(here, STOP_GRADIENT(widened(y)))
+    here, goal = STOP_GRADIENT(wide), STOP_GRADIENT(widened(y))
+    near = digits.nextafter(here, goal)
     size = maximum(minimum(absolute(here), absolute(near)), float(limits.smallest_normal))
     gap = digits.times_two_to(float(limits.eps) / 2, digits.binary_exponent(size))
     limit = digits.copysign(float(limits.max), near)
-    moved = select(isinf(here), limit, wide + gap * sign(near - here))
+    moved = select(isinf(here), limit, wide + gap * sign(goal - here))
     return select(equal(x, y), x, convert(select(isnan(near), near, moved), x.dtype))
 
 

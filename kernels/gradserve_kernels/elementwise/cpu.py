@@ -6,16 +6,31 @@ from typing import Any
 
 import numpy as np
 
+# The special functions use it, and by the time of their first call no file descriptor may be free.
+import scipy.special  # noqa: F401
+
 from gradserve_core.dtypes import DType
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
-from gradserve_kernels.elementwise import NOTHING, STACK, Bytecode, StridedView, takes_stack
+from gradserve_kernels.elementwise import (
+    NOTHING,
+    STACK,
+    Bytecode,
+    StridedView,
+    takes_stack,
+    work_of,
+)
 from gradserve_kernels.runtime.cpu.chunks import Boxes
 from gradserve_kernels.runtime.cpu.threads import elements_in_hand, parallel_map
 from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.supervision import checkpoint
 
 CHUNK_ELEMENTS = 1 << 16
 # The boxes' sums are Python objects until they are added, so only this many are kept at once.
 BOXES_AT_ONCE = 1024
+# An op with this much work may take a good part of a second for one chunk.
+HEAVY_WORK = 16
+# The special functions work in float64, and hold this many chunks at most.
+SPECIAL_WORK, SPECIAL_CHUNKS = 8, 56
 
 
 def run(bytecode: Bytecode, out: Array, literals: Sequence[float] = (), **inputs: Array) -> None:
@@ -50,7 +65,9 @@ def workspace(bytecode: Bytecode, **tensors: Array) -> int:
     """Each operand may be converted to a chunk of its own. The stack and one op need the rest."""
     chunks = sum(each.view is not None for each in bytecode.operands) + 12
     elements = elements_in_hand(math.prod(bytecode.target.shape), CHUNK_ELEMENTS)
-    return elements * chunks * bytecode.machine.itemsize
+    ops = [ELEMENTWISE[each.op] for each in bytecode.code if each.op in ELEMENTWISE]
+    is_special = any(each.work >= SPECIAL_WORK and not each.is_common for each in ops)
+    return elements * (chunks * bytecode.machine.itemsize + is_special * SPECIAL_CHUNKS * 8)
 
 
 def _evaluate(bytecode: Bytecode, operands: list[Array]) -> Array:
@@ -59,6 +76,8 @@ def _evaluate(bytecode: Bytecode, operands: list[Array]) -> Array:
         if op == "load":
             stack.append(operands[operand])
             continue
+        if work_of(op) >= HEAVY_WORK:
+            checkpoint()
         count = ELEMENTWISE[op].arity if takes_stack(op) else 1
         arguments = [stack.pop() for _ in range(count)][::-1]
         if operand != NOTHING:

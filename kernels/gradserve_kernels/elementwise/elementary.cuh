@@ -72,8 +72,8 @@ template <class Real> __device__ Real times_two_to(Real a, Real exponent) {
 }
 
 template <class Real> __device__ Real logaddexp2(Real a, Real b) {
-  const Real gap = a == b ? 0 : fabs(a - b);
-  return maximum(a, b) + log1p(exp2(-gap)) * Real(1.4426950408889634);
+  if (a == b) return a + 1;
+  return maximum(a, b) + log1p(exp2(-fabs(a - b))) * Real(1.4426950408889634);
 }
 
 template <class Real> __device__ Real direction_cosine(Real a, Real b) {

@@ -5,7 +5,8 @@
 //
 // With IS_COMPLETE a kernel has every op and dtype. Without it, it has only the common ones, so that
 // the others cost those no registers.
-#include "../../elementwise/elementary.cuh"
+#include "../../elementwise/random.cuh"
+#include "../../elementwise/special.cuh"
 #include "grid.cuh"
 #include "team.cuh"
 

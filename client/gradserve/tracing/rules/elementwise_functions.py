@@ -149,6 +149,21 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return result
 
 
+@rule_for(np.choose)
+def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"np.choose's mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if has_gradient((a := lift(a)).dtype):
+        raise TypeError(f"np.choose needs integers to choose by, not {a.dtype}")
+    (given, dtype), a = operands(*choices), in_dtype(a, "i8")
+    shape, count = np.broadcast_shapes(a.shape, *map(np.shape, given)), len(given)
+    stacked = np.stack([np.broadcast_to(in_dtype(each, dtype), shape) for each in given])
+    # A negative choice is an error here, so it is moved out of range.
+    places = {"raise": np.where(a < 0, count, a), "wrap": a % count, "clip": a.clip(0, count - 1)}
+    result = np.take_along_axis(stacked, np.broadcast_to(places[mode], (1, *shape)), 0)[0]
+    return result if out is None else RULES["overwrite"](out, result, "np.choose")
+
+
 @rule_for(np.unwrap)
 def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Any:
     if not has_gradient(operands(p, period)[1]):
