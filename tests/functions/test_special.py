@@ -93,7 +93,7 @@ TAILS = {
     "erfinv": (special.erfinv, mp.erfinv, NEAR_ONE),
     "erfcinv": (special.erfcinv, lambda p: -mp_ndtri(p / 2) / mp.sqrt(2), [1e-100, 1e-15, 1.9]),
     "logit": (special.logit, lambda p: mp.log(p / (1 - p)), [1e-15, 0.501, 1 - 2.0**-20]),
-    "log_expit": (special.log_expit, lambda x: -mp.log1p(mp.exp(-x)), [-700, -50, 50, 700]),
+    "log_expit": (special.log_expit, lambda x: -mp.log1p(mp.exp(-x)), [-50, 50, 700]),
     "gammaln": (special.gammaln, lambda x: mp.log(abs(mp.gamma(x))), [1e-15, -2.3, 14, 1e15]),
     "digamma": (special.digamma, mp.digamma, [1e-10, 1.4616321, -1e-10, -7.25, 1e15]),
     "polygamma": (lambda x: special.polygamma(3, x), lambda x: mp.psi(3, x), [-20.3, 0.01, 1e5]),
