@@ -7,21 +7,25 @@ import linecache
 import sys
 from itertools import takewhile
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 _LIBRARIES = ("numpy", "scipy", "pandas")
 _ACTIONS = {"BINARY_SUBSCR": "read", "STORE_SUBSCR": "write", "STORE_SLICE": "write"}
+_ACTIONS |= {"BINARY_OP": "operator", "COMPARE_OP": "operator"}
 
 
 class Caller(NamedTuple):
     """`library_function` is the public name of the NumPy, SciPy or pandas code that is running.
 
-    It `is_mirrored` if the user called it through `gradserve.numpy` or `gradserve.scipy`.
-    `action` is "read" or "write" for an index, and otherwise "call". `callee` is what is called, as
-    the source spells it. A name that cannot be found is empty.
+    `owner` is the object whose method that is. It `is_mirrored` if the user called it through
+    `gradserve.numpy` or `gradserve.scipy`. `action` is "read" or "write" for an index, "operator" or
+    "call". `callee` is what is called, as the source spells it. A name that is not found is empty.
     """
 
     library_function: str
+    owner: Any
     is_mirrored: bool
     action: str
     callee: str
@@ -36,8 +40,13 @@ def find_caller() -> Caller:
         passed.pop()
     # What the user called is the outermost of the libraries' frames.
     outermost = takewhile(lambda each: _package(each) in _LIBRARIES, reversed(passed))
-    name = next(filter(None, map(_public_name, outermost)), "")
-    return Caller(name, is_mirrored, *(_instruction(frame) if frame else ("call", "")))
+    name, owner = (
+        next(filter(None, map(_public_name, outermost)), ""),
+        passed[-1].f_locals.get("self"),
+    )
+    # This frame is among them, and such a cycle would keep the arrays of the others alive.
+    passed.clear()
+    return Caller(name, owner, is_mirrored, *(_instruction(frame) if frame else ("call", "")))
 
 
 def _package(frame: FrameType) -> str:
@@ -45,23 +54,33 @@ def _package(frame: FrameType) -> str:
 
 
 def _public_name(frame: FrameType) -> str:
-    path = frame.f_globals["__name__"].split(".")
-    name, own = frame.f_code.co_name, frame.f_locals.get("self")
-    if path[:2] == ["scipy", "stats"] and own is not None:
+    """It is empty for a function that its library does not export."""
+    module, name, own = (
+        frame.f_globals["__name__"],
+        frame.f_code.co_name,
+        frame.f_locals.get("self"),
+    )
+    if own is np.r_ or own is np.c_:
+        return "np.r_" if own is np.r_ else "np.c_"
+    if module.startswith("scipy.stats") and own is not None:
         kind = type(getattr(own, "dist", own)).__name__
         if kind.endswith(("_gen", "_frozen")):
             method = "logpdf" if name in ("__call__", "__init__", "freeze") else name
             return f"scipy.stats.{kind.rpartition('_')[0]}.{method}"
     if own is not None:
-        name = type(own).__name__
-    elif wrapped := frame.f_locals.get("f") if name == "wrapper" else None:
-        # SciPy's decorators look at the arguments before the function that they wrap has begun.
-        path, name = wrapped.__module__.split("."), wrapped.__name__
-    public = list(takewhile(lambda part: not part.startswith("_"), path))
-    for length in range(1, len(public) + 1):
-        module = ".".join(public[:length])
-        if not name.startswith("_") and name in vars(sys.modules[module]):
-            return f"{module}.{name}".replace("numpy", "np", 1)
+        return _exported(type(own).__module__, type(own).__name__)
+    # A decorator may look at the arguments before the function that it wraps has begun.
+    wrapped = [frame.f_locals.get(each) for each in frame.f_code.co_freevars]
+    names = (_exported(x.__module__, x.__name__) for x in wrapped if inspect.isfunction(x))
+    return _exported(module, name) or next(filter(None, names), "")
+
+
+def _exported(module: str, name: str) -> str:
+    path = list(takewhile(lambda part: part != "core" and part[0] != "_", module.split(".")))
+    while path and path[0] in _LIBRARIES and not name.startswith("_"):
+        if name in vars(sys.modules[".".join(path)]):
+            return ".".join([*path, name]).replace("numpy", "np", 1)
+        path.pop()
     return ""
 
 
@@ -76,8 +95,8 @@ def _instruction(frame: FrameType) -> tuple[str, str]:
     except SyntaxError:
         return "call", ""
     at = running.positions or dis.Positions()
+    end = at.end_lineno, at.end_col_offset
     for node in ast.walk(tree):
-        is_call = isinstance(node, ast.Call) and node.end_lineno == at.end_lineno
-        if is_call and isinstance(node, ast.Call) and node.end_col_offset == at.end_col_offset:
+        if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == end:
             return "call", ast.unparse(node.func)
     return "call", ""

@@ -12,12 +12,16 @@ import numpy as np
 
 from gradserve_core.errors import TraceError
 
-# These give a plain array for a pandas object, or only tell of its shape.
-_PLAIN: tuple[object, ...] = (np.where, np.dot, np.concatenate, np.stack, np.ravel, np.diff)
-_PLAIN += (np.linalg.norm, np.linalg.vector_norm, np.shape, np.ndim, np.size, np.expand_dims)
-_PLAIN += (np.zeros_like, np.ones_like, np.full_like, np.reshape, np.broadcast_to, np.copy)
-_REDUCING = (np.sum, np.mean, np.prod, np.max, np.min, np.amax, np.amin, np.var, np.std)
-_KEEPING = (np.clip, np.astype, np.cumsum, np.cumprod, "copy", "astype")
+# NumPy hands these to pandas's own methods. Its other functions convert to plain arrays first.
+_REDUCING: set[object] = {np.sum, np.mean, np.prod, np.max, np.min, np.amax, np.amin, np.var}
+_REDUCING |= {np.std, np.any, np.all}
+_SKIPPING = _REDUCING | {np.cumsum, np.cumprod, np.argmax, np.argmin}
+_KEEPING: set[object] = {np.clip, np.astype, np.cumsum, np.cumprod, np.round, np.around, np.fix}
+_KEEPING |= {np.isposinf, np.isneginf, "copy", "astype"}
+_RELABELLING: set[object] = {np.argsort, np.repeat, np.squeeze, np.rollaxis, np.swapaxes, np.split}
+_RELABELLING |= {np.array_split, np.hsplit, np.vsplit}
+# These give plain arrays or numbers for an np.matrix too.
+_PLAIN_FOR_MATRIX: set[object] = {np.shape, np.ndim, np.size, np.array, np.asarray}
 
 
 class Labels(NamedTuple):
@@ -40,79 +44,129 @@ def labels_of(value: object) -> Labels | None:
         return Labels(None)
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.Series | pandas.DataFrame):
+        check_numbers(value)
         return Labels(tuple(value.axes), bool(value.isna().to_numpy().any()))
     return None
+
+
+def check_numbers(value: Any) -> None:
+    """Names the column of a Series or a DataFrame for which NumPy would make it of objects."""
+    columns = list(value.dtypes.items()) if value.ndim == 2 else [(value.name, value.dtype)]
+    odd = [x for x in columns if not (isinstance(x[1], np.dtype) and x[1].kind in "iufc")]
+    if odd and np.asarray(value).dtype.kind not in "biufc":
+        name, dtype = min(odd, key=lambda column: column[1] == np.bool_)
+        detail = f"column {name!r} has dtype {dtype}, so NumPy cannot read the table as numbers"
+        cure = "drop that column, or convert with .to_numpy(float, na_value=np.nan)"
+        raise TraceError(f"{detail}; {cure}")
 
 
 def labels_after(
     key: object, title: str, arguments: Sequence[Any], options: Mapping[str, Any]
 ) -> Labels | None:
     """Those of a call's result. `key` is the call's, as in `RULES`."""
-    if not any(found := list(map(labels_of, arguments))):
+    if not any(found := list(map(labels_of, (*arguments, *options.values())))):
         return None
     given = [each for each in found if each]
     if any(each.axes is None for each in given):
         return _of_matrix(key, title, arguments, options)
-    axes, has_gaps = (
-        max((each.axes or () for each in given), key=len),
-        any(x.has_gaps for x in given),
-    )
+    axes = max((each.axes or () for each in given), key=len)
+    labels = Labels(axes, any(each.has_gaps for each in given))
     if key is np.matmul:
-        left, right = (each.axes if each and each.axes else (None,) for each in found)
+        left, right = (each.axes if each and each.axes else (None,) for each in found[:2])
         _check_aligned(title, left[-1:], right[:1])
         kept = (*left[:-1], *right[1:])
-        return Labels(kept, has_gaps) if kept else None
-    if key in _PLAIN:
-        return None
-    if has_gaps and key in (*_REDUCING, np.cumsum, np.cumprod):
-        _refuse(title, "pandas would skip its missing values")
-    if key in _REDUCING:
-        axis = options.get("axis", arguments[1] if len(arguments) > 1 else None)
-        return Labels((axes[1 - axis % 2],)) if len(axes) == 2 and isinstance(axis, int) else None
-    if key in (np.cumsum, np.cumprod) and len(axes) == 2 and not arguments[1:] and not options:
-        _refuse(title, "pandas would run down each column")
-    if isinstance(key, np.ufunc) or key in _KEEPING:
+        return labels._replace(axes=kept) if kept else None
+    if _is_ufunc(key) or key is np.clip:
         for each in given:
             _check_aligned(title, each.axes or (), axes[-len(each.axes or ()) :])
-        return Labels(axes, has_gaps)
+        return labels
+    if not (found[0] and arguments):
+        return None
+    if key in ("getitem", "setitem"):
+        return _indexed(title, found[0], arguments[1], found[1:], key == "setitem")
+    axis = options.get("axis", arguments[1] if len(arguments) > 1 else None)
+    return _of_first(key, title, found[0], axis)
+
+
+def _is_ufunc(key: object) -> bool:
+    if isinstance(key, str) and key.startswith("scipy.special."):
+        key = getattr(sys.modules.get("scipy.special"), key.rpartition(".")[2], None)
+    return isinstance(key, np.ufunc)
+
+
+def _of_first(key: object, title: str, labels: Labels, axis: Any) -> Labels | None:
+    """For a function whose result depends on the labels of its first argument alone."""
+    axes, method = labels.axes or (), key[1] if type(key) is tuple else None
+    if labels.has_gaps and key in _SKIPPING:
+        _refuse(title, "pandas would skip its missing values")
+    if key in _RELABELLING or method == "outer" or (method == "reduce" and len(axes) == 2):
+        _refuse(title, "pandas would give its result labels of its own")
+    if key in _REDUCING:
+        has_axis = len(axes) == 2 and isinstance(axis, int | np.integer)
+        return Labels((axes[1 - axis % 2],)) if has_axis else None
+    if key in (np.cumsum, np.cumprod) and len(axes) == 2 and axis is None:
+        _refuse(title, "pandas would run down each column")
+    if key in _KEEPING or method == "accumulate":
+        return labels
     if key is np.transpose:
-        return Labels(axes[::-1], has_gaps)
-    if key is np.flip:
-        return Labels(tuple(each[::-1] for each in axes), has_gaps) if len(axes) == 1 else None
-    if key in ("getitem", "setitem") and found[0]:
-        labels = _indexed(title, found[0], arguments[1])
-        return labels if key == "getitem" else None
+        return labels._replace(axes=axes[::-1])
+    if key is np.flip and len(axes) == 1:
+        return labels._replace(axes=(axes[0][::-1],))
     return None
 
 
-def labelled(result: Any, labels: Labels, title: str) -> Any:
-    if isinstance(result, tuple):
-        return tuple(labelled(each, labels, title) for each in result)
+def labelled(result: Any, labels: Labels | None) -> Any:
+    """A rule's result, with those labels."""
+    if type(result) is tuple:
+        return tuple(labelled(each, labels) for each in result)
+    if not isinstance(result, Labelled) or result.labels is labels:
+        return result
+    found: Any = result
+    if labels is None:
+        # The rule gave back its own argument, which keeps its labels.
+        return found[...]
     # A matrix times a vector is a matrix of one row.
-    result = result[None] if labels.axes is None and result.ndim == 1 else result
-    result.labels = labels
-    return result
+    found = found[None] if labels.axes is None and found.ndim == 1 else found
+    found.labels = labels
+    return found
 
 
-def _indexed(title: str, labels: Labels, index: object) -> Labels | None:
-    """A slice goes by position in pandas too. An integer is a label, if it can be one."""
+def _indexed(
+    title: str, labels: Labels, index: Any, others: Sequence[Labels | None], writes: bool
+) -> Labels | None:
+    """A slice or a mask goes by position in pandas too. An integer is a label, if it can be one."""
     axes = labels.axes or ()
-    if isinstance(index, slice):
-        return labels._replace(axes=(axes[0][index], *axes[1:]))
+    is_mask = getattr(index, "dtype", None) == np.bool_
+    if is_mask and others[0]:
+        _check_aligned(title, (others[0].axes or ())[:1], axes[:1])
     if isinstance(index, int | np.integer) and index in axes[-1]:
-        is_its_position = len(axes) == 1 and axes[0].get_indexer_for([index]).tolist() == [index]
-        if not is_its_position:
+        if len(axes) == 2 or axes[0].get_indexer_for([index]).tolist() != [index]:
             _refuse(title, "pandas would go by its labels")
-    return None
+        return None
+    if isinstance(index, str) or (isinstance(index, Labelled) and not is_mask):
+        _refuse(title, "pandas would go by its labels")
+    if not isinstance(index, slice):
+        if isinstance(index, Labelled | tuple) or not np.ndim(index):
+            return None
+        if (index := np.asarray(index)).ndim > 1:
+            _refuse(title, "pandas would keep its shape, or refuse that index")
+    picked = (axes[0][index], *axes[1:])
+    if writes and others[1]:
+        _check_aligned(title, (others[1].axes or ())[:1], picked[:1])
+    return None if writes else labels._replace(axes=picked)
 
 
 def method_options(
-    name: str, labels: Labels, arguments: Sequence[Any], options: Mapping[str, Any]
+    function: Any, labels: Labels, arguments: Sequence[Any], options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A method's keyword arguments, with the defaults in which pandas differs from NumPy."""
-    defaults: dict[str, Any] = {"ddof": 1} if labels.axes and name in ("std", "var") else {}
-    has_axis = name in ("cumsum", "cumprod") or getattr(np, name, None) in _REDUCING
-    if has_axis and not arguments and len(labels.axes or ()) == 2:
+    if labels.axes is None:
+        return dict(options)
+    if function is np.take:
+        _refuse(".take", "pandas would give its result labels of its own")
+    defaults: dict[str, Any] = {"ddof": 1} if function in (np.std, np.var) else {}
+    has_axis = function in (np.cumsum, np.cumprod) or function in _REDUCING
+    if has_axis and not arguments and len(labels.axes) == 2:
         defaults["axis"] = 0
     return defaults | dict(options)
 
@@ -135,7 +189,7 @@ def _of_matrix(
         [np.ndim(each) for each in arguments] if isinstance(key, np.ufunc) or key is np.dot else []
     )
     is_whole = len(arguments) == 1 and not options
-    if key in (np.shape, np.ndim, np.size) or (is_whole and key in (*_REDUCING, np.linalg.norm)):
+    if key in _PLAIN_FOR_MATRIX or (is_whole and key in (*_REDUCING, np.linalg.norm)):
         return None
     is_product = key is np.power or (key is np.multiply and 0 not in ranks)
     if key in (np.transpose, np.clip, np.astype, "copy", "astype") or (ranks and not is_product):

@@ -13,7 +13,7 @@ from gradserve_core.dtypes import DType, Shape
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Labelled, *arguments: Any, **options: Any) -> Any:
         if self.labels:
-            options = method_options(function.__name__, self.labels, arguments, options)
+            options = method_options(function, self.labels, arguments, options)
         return function(self, *arguments, **options)
 
     return method
@@ -63,7 +63,6 @@ class ArrayMethods(Labelled):
     cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)
-    dot = _method(np.dot)
     max = _method(np.max)
     mean = _method(np.mean)
     min = _method(np.min)
@@ -88,6 +87,11 @@ class ArrayMethods(Labelled):
 
     def compress(self: Any, condition: Any, *arguments: Any, **options: Any) -> Any:
         return np.compress(condition, self, *arguments, **options)
+
+    def dot(self: Any, b: Any, *arguments: Any, **options: Any) -> Any:
+        # pandas's method aligns its operands, as its @ does.
+        function: Any = np.matmul if self.labels and self.labels.axes else np.dot
+        return function(self, b, *arguments, **options)
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()

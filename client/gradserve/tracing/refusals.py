@@ -4,6 +4,7 @@ import re
 from collections.abc import Container
 
 from gradserve.tracing.callers import find_caller
+from gradserve.tracing.labels import check_numbers
 
 IMPORT = "write `import gradserve.numpy as np` in place of `import numpy as np`"
 MAKE_INSIDE = f"{IMPORT}, and make the array inside the traced function, or copy it with np.array"
@@ -19,20 +20,20 @@ _WAYS_ROUND = {
     r"np\.unique\w*|np\.(union|intersect|setdiff|setxor)1d": (
         f"{_SHAPE}; call it on plain data, or use np.sort, or np.bincount with minlength"
     ),
-    r"np\.(nonzero|flatnonzero|argwhere|extract|compress|trim_zeros|place)": _MASK,
+    r"np\.(nonzero|flatnonzero|argwhere|trim_zeros|place)": _MASK,
     r".*\.(fft|fftpack)\..*|.*\.fftconvolve": (
         "FFTs are not supported; use np.convolve, or multiply by the transform's matrix"
     ),
     r"scipy\.sparse\..*": (
         "sparse matrices are not supported; use .toarray(), or index arrays with np.add.at"
     ),
-    r"np\.histogram\w*|np\.digitize": "use np.searchsorted, and np.bincount with minlength",
-    r"np\.(arg)?partition": "use np.sort, np.argsort or gradserve.functions.topk",
+    r"np\.histogram\w*": "use np.searchsorted, and np.bincount with minlength",
     r".*\.linalg\.eig(vals)?": "for a symmetric matrix, use np.linalg.eigh or eigvalsh",
     r"np\.polyfit": "use np.linalg.lstsq(np.vander(x, degree + 1), y)",
     r"np\.(poly1d|polynomial\b.*)": "use np.polyval, which takes the highest power first",
     r"np\.(vectorize|frompyfunc)": "call the function on whole arrays, or use gradserve.vmap",
-    r"np\.(allclose|array_equal|array_equiv|testing\..*)|np\.save\w*": (
+    r"np\.array_equ(al|iv)": "use np.all(a == b)",
+    r"np\.(testing\..*|save\w*)": (
         "it needs the elements; return the value from the traced function, and use it there"
     ),
     r"np\.(zeros|ones|empty|eye|identity|tri)": f"{_SHAPE}; pass plain integers",
@@ -101,6 +102,8 @@ def no_attribute(name: str, is_labelled: bool) -> str | None:
 def no_elements(use: str, value: str, rules: Container[object]) -> str:
     """`use` is "array", "float" or a key of the cures. `value` describes the stand-in."""
     caller = find_caller()
+    if caller.library_function == "pandas.DataFrame" and caller.action == "operator":
+        check_numbers(caller.owner)
     if name := caller.library_function:
         return no_rule(name) if caller.is_mirrored else _from_library(name, value, rules)
     what, cure = _CURES.get(use) or _from_user(use, caller.action, caller.callee)
@@ -129,6 +132,8 @@ def _from_user(use: str, action: str, callee: str) -> tuple[str, str]:
         return "indexing a plain array", MAKE_INSIDE
     if action == "write":
         return "a write into a plain array", MAKE_INSIDE
+    if action == "operator" and use == "array":
+        return "a plain array's operator on a list", f"{IMPORT}, and pass the list to np.array"
     if re.fullmatch(r"(float|complex)\d+|u?int\d+|double|single", last):
         return f"{callee}()", f"write x.astype({callee})"
     if re.fullmatch(_DRAWS, last) and owner not in ("", "math"):

@@ -1,7 +1,7 @@
 """What stands in for an array while a function is traced."""
 
 from collections.abc import Callable
-from functools import cache, partialmethod
+from functools import cache, partial, partialmethod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -91,6 +91,7 @@ class Symbolic(NDArrayOperatorsMixin, ArrayMethods):
     __int__ = partialmethod(_refuse, "int")
     __index__ = partialmethod(_refuse, "index")
     __round__ = partialmethod(_refuse, "round")
+    __trunc__ = partialmethod(_refuse, "float")
     item = partialmethod(_refuse, "item")
     tolist = partialmethod(_refuse, "tolist")
 
@@ -159,9 +160,12 @@ class Traced(Symbolic):
     def __repr__(self) -> str:
         return f"a traced {self.dtype}{list(self.shape)}"
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in ("to_numpy", "values") and self.labels and self.labels.axes:
+            convert = partial(RULES[np.asarray], self[...])
+            return convert if name == "to_numpy" else convert()
         if detail := refusals.no_attribute(name, self.labels is not None):
             raise _NoAttributeError(detail)
         if name in _ARRAY_ATTRIBUTES:
@@ -262,7 +266,7 @@ def apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> A
     try:
         labels = labels_after(key, title, arguments, options)
         result = _follow(key, title, arguments, options)
-        return labelled(result, labels, title) if labels else result
+        return labelled(result, labels)
     finally:
         trace.is_in_call = False
 

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from gradserve.tracing import refusals
 from gradserve.tracing.buffers import WRITING, Buffer, Written, plain
+from gradserve.tracing.labels import check_numbers
 from gradserve.tracing.rules.adoption import Current
 from gradserve.tracing.rules.assignment import writable
 from gradserve.tracing.rules.creation import RaggedError, assembled, compacted
 from gradserve.tracing.steps import rule_for
 from gradserve.tracing.values import holds_symbolic
+from gradserve_core.errors import TraceError
 
 # The first argument of these is a sequence of arrays, which need not have one shape or dtype.
 _JOINING: set[object] = {np.concatenate, np.stack, np.hstack, np.vstack, np.dstack}
@@ -36,6 +39,8 @@ def _prepared(key: object, title: str, arguments: Any, options: dict[str, Any]) 
             return Current(value)
         if not isinstance(value, list | tuple):
             value = plain(value) if type(value) is Buffer else value
+            if takes_data or key is np.dot:
+                _check_data(title, value)
             return compacted(value) if takes_data or (key, place) == ("setitem", 2) else value
         # A tuple that is an index has an entry for each axis.
         is_index = (is_at or key in ("getitem", "setitem")) and place == 1 and type(value) is tuple
@@ -54,3 +59,13 @@ def _prepared(key: object, title: str, arguments: Any, options: dict[str, Any]) 
         writable(arguments[0], title)
     given = [prepared(each, place) for place, each in enumerate(arguments)]
     return given, {name: prepared(each, None) for name, each in options.items()}
+
+
+def _check_data(title: str, value: Any) -> None:
+    if type(value) is np.ndarray and value.dtype.kind == "O":
+        detail = f"{title} cannot take an array of objects, as a table of mixed columns gives"
+        raise TraceError(f"{detail}; convert with .to_numpy(float) or .astype(float)")
+    if type(value).__module__.startswith("scipy.sparse"):
+        raise TraceError(refusals.no_rule(f"scipy.sparse.{type(value).__name__}"))
+    if type(value).__name__ in ("Series", "DataFrame"):
+        check_numbers(value)

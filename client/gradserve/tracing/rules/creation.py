@@ -111,8 +111,7 @@ def _array(
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         x = copied(astype(x, dtype, copy=False), order)
-    # An array that was a Series becomes a plain view of its elements.
-    x = in_order(x[...] if x.labels else x, order)
+    x = in_order(x, order)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
 

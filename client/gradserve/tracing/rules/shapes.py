@@ -92,7 +92,7 @@ def _at_least(function: Callable[..., Any]) -> Callable[..., Any]:
     def one(array: Any) -> Any:
         x = lift(array)
         like = function(stand_in(x))
-        return x if like.ndim == x.ndim and not x.labels else _view_as(x, like)
+        return x if like.ndim == x.ndim else _view_as(x, like)
 
     return lambda *arys: one(arys[0]) if len(arys) == 1 else tuple(map(one, arys))
 
