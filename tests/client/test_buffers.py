@@ -147,6 +147,26 @@ def test_random_views_all_see_a_write(client, first):
     assert_same(client.run(program, 0.5), results_of(program, 0.5))
 
 
+def test_draws_follow_numpys_stream(client):
+    def program(v):
+        np.random.seed(1)
+        found, scale = [], v[0]
+        for source in (np.random.default_rng(1), np.random):
+            for name in ("normal", "laplace", "logistic", "gumbel", "lognormal"):
+                found.append(getattr(source, name)(v, scale, (2, 3)))
+            found += [
+                source.uniform(-1, scale),
+                source.exponential(v**2),
+                source.gamma([1, 2], scale),
+            ]
+            noise = source.standard_normal(3)
+            noise *= v
+            found.append(noise)
+        return found
+
+    assert_same(client.run(program, V), results_of(program, V))
+
+
 def test_until_it_is_written_it_is_a_plain_array(client):
     def program(x):
         a, rng = np.arange(6.0).reshape(3, 2), np.random.default_rng(0)
@@ -159,6 +179,7 @@ def test_until_it_is_written_it_is_a_plain_array(client):
         found = [float(a[0, 0]), a.tolist()[1][1], 1 if a.any() else 2, numpy.ones(shape).sum()]
         found += [a[mask].sum(), V[shape].sum(), pd.DataFrame(a).std().sum()]
         found += [scipy.linalg.norm(a), scipy.special.logsumexp(a), pd.Series(a[0]).mean()]
+        found.append((a * a[:2].view(numpy.matrix)).sum())
         a[0, 0] = x
         return np.array(found) * x, a
 
@@ -175,7 +196,7 @@ def test_until_it_is_written_it_is_a_plain_array(client):
         lambda a: numpy.ones(3).__setitem__(slice(None), a),
         lambda a: scipy.special.softmax(a),
         lambda a: pd.Series(a).sum(),
-        lambda a: np.random.default_rng(0).normal(a),
+        lambda a: numpy.random.default_rng(0).normal(a),
         lambda a: a.tolist(),
         lambda a: a.tobytes(),
         lambda a: float(a[2]),

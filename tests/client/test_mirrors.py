@@ -10,11 +10,11 @@ import sys
 import numpy
 import pytest
 import scipy.stats
+from gradserve.scipy.stats import multivariate_normal, norm
 
 import gradserve.numpy as np
 import gradserve.scipy as sp
 from function_checks import check_function
-from gradserve.scipy.stats import multivariate_normal, norm
 
 MODULES = ["numpy", "numpy.linalg", "numpy.random", "numpy.lib.stride_tricks", "numpy.testing"]
 MODULES += ["numpy.polynomial.polynomial", "scipy.special", "scipy.stats", "scipy.sparse.linalg"]

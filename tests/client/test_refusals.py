@@ -44,7 +44,7 @@ def writing(x):
         (lambda x: range(x.argmax()), "range.*plain numbers"),
         (lambda x: max(x[0], 0), "branch.*np.maximum"),
         (lambda x: RNG.normal(x), "RNG.normal.*standard_normal"),
-        (lambda x: gradserve.numpy.random.normal(x), "np.random.normal.*standard_normal"),
+        (lambda x: gradserve.numpy.random.poisson(x), "np.random.poisson.*standard_normal"),
         (scipy.special.softmax, "scipy.special.softmax.*from gradserve.scipy.special import soft"),
         (lambda x: scipy.stats.norm.cdf(x), "norm.cdf.*from gradserve.scipy.stats import norm"),
         (lambda x: scipy.stats.norm(x).logpdf(0), "norm.logpdf.*gradserve.scipy.stats"),
@@ -62,10 +62,11 @@ def writing(x):
         (lambda x: np.repeat(x, x.argsort()), "np.repeat.*plain counts"),
         (lambda x: np.delete(x, x.argmax()), "np.delete.*plain integers"),
         (lambda x: np.vectorize(math.exp)(x), "np.vectorize.*vmap"),
+        (lambda x: np.linspace(0, x[0], x.argmax()), "np.linspace.*pass a plain value"),
         (lambda x: x.flat, r"\.flat.*ravel"),
     ],
 )
 def test_a_refusal_names_the_call_and_the_cure(function, says):
     with pytest.raises(TraceError, match=says) as refused:
-        capture_run(lambda x: function(x), [np.array([1.0, 2, 3])], False)
+        capture_run(function, [np.array([1.0, 2, 3])], False)
     assert "docs/" not in refused.value.detail

@@ -5,13 +5,13 @@ other buffer on the same memory become stand-ins in place, and their plain eleme
 """
 
 import gc
+import operator
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gradserve.tracing import refusals
 from gradserve.tracing.methods import ArrayMethods
@@ -19,8 +19,6 @@ from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import (
     RULES,
     Symbolic,
-    Traced,
-    View,
     apply,
     apply_function,
     apply_ufunc,
@@ -147,6 +145,20 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _operator(name: str, is_reflected: bool) -> Callable[..., Any]:
+    """With a plain view, the other operand gets the same say as it would beside any ndarray."""
+    function = getattr(operator, f"__{name}__")
+
+    def method(self: Buffer, other: Any) -> Any:
+        if type(other) not in (float, int):
+            is_list = isinstance(other, list | tuple) and holds_symbolic(other)
+            other = RULES[np.asarray](other) if is_list else plain(other)
+        own = _view(self, np.ndarray)
+        return buffered(function(other, own) if is_reflected else function(own, other))
+
+    return method
+
+
 def _attribute(name: str) -> property:
     def write(self: Buffer, value: Any) -> None:
         self.check_scope(f"setting .{name}")
@@ -155,6 +167,9 @@ def _attribute(name: str) -> property:
     return property(lambda self: buffered(getattr(plain(self), name)), write)
 
 
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    setattr(Buffer, f"__{_name}__", _operator(_name, is_reflected=False))
+    setattr(Buffer, f"__r{_name}__", _operator(_name, is_reflected=True))
 for _name in ("T", "mT", "real", "imag", "flat", "data", "ctypes"):
     setattr(Buffer, _name, _attribute(_name))
 for _name in dir(np.ndarray):
@@ -199,53 +214,3 @@ def _run(function: Any, arguments: Any, options: dict[str, Any], writes: bool) -
     return tuple(
         buffered(x) if each is None else each for each, x in zip(outs, result, strict=True)
     )
-
-
-class Written(Traced, np.ndarray[Any, Any]):  # type: ignore[misc]
-    """What a buffer becomes. It is a view of all of `traced`, which rules get in its place."""
-
-    traced: Traced
-    # These hide ndarray's own, which describe the elements that have been taken away.
-    shape: Any = None
-    dtype: Any = None
-
-    @staticmethod
-    def replace(buffer: Any, traced: Traced) -> None:
-        # Compiled code reads any ndarray's memory directly, so it must find only refusals there.
-        gone = [_Gone(traced)] * buffer.size
-        np.ndarray.__setstate__(buffer, (1, buffer.shape, np.dtype(object), False, gone))
-        buffer.__class__ = Written
-        Traced.__init__(buffer, traced.trace, traced.name, traced.shape, traced.dtype)
-        buffer.traced, buffer.is_contiguous = traced, traced.is_contiguous
-        buffer.as_array().viewing(View(traced, lambda x: x, lambda x, new: new))
-
-    def __getitem__(self, index: object) -> Any:
-        return self.traced[index]
-
-    def __setitem__(self, index: object, value: object) -> None:
-        self.traced[index] = value
-
-    __str__ = Traced.__repr__
-
-
-for _name in set(dir(np.ndarray)) - {*dir(Traced), "shape", "dtype"}:
-    if _name[0] != "_":
-        setattr(Written, _name, property(lambda self, name=_name: getattr(self.traced, name)))  # type: ignore[misc]
-
-
-class _Gone(NDArrayOperatorsMixin):
-    """Each element of a written buffer, as code that knows nothing of tracing sees it."""
-
-    def __init__(self, traced: Traced) -> None:
-        self._described = repr(traced)
-
-    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
-        raise TraceError(refusals.no_elements("array", self._described, RULES))
-
-    __array_ufunc__ = __bool__ = __float__ = __complex__ = __int__ = __index__ = _refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        # NumPy computes np.exp of an object by calling its method `exp`.
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse()

@@ -6,47 +6,55 @@ import inspect
 import linecache
 import sys
 from itertools import takewhile
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _LIBRARIES = ("numpy", "scipy", "pandas")
+# These call the user's function, which may itself be a library's.
+_CALLING_USERS = ("gradserve.tracing.capture", "gradserve.transformations")
 _ACTIONS = {"BINARY_SUBSCR": "read", "STORE_SUBSCR": "write", "STORE_SLICE": "write"}
 _ACTIONS |= {"BINARY_OP": "operator", "COMPARE_OP": "operator"}
 
 
 class Caller(NamedTuple):
-    """`library_function` is the public name of the NumPy, SciPy or pandas code that is running.
+    """A name that is not found is empty."""
 
-    `owner` is the object whose method that is. It `is_mirrored` if the user called it through
-    `gradserve.numpy` or `gradserve.scipy`. `action` is "read" or "write" for an index, "operator" or
-    "call". `callee` is what is called, as the source spells it. A name that is not found is empty.
-    """
-
+    # The title of the call whose rule is running.
+    rule: str
+    # The public name of the NumPy, SciPy or pandas code that is running, and its `self`.
     library_function: str
     owner: Any
+    # Whether the user called that through `gradserve.numpy` or `gradserve.scipy`.
     is_mirrored: bool
+    # It is "read" or "write" for an index, and otherwise "operator" or "call".
     action: str
+    # What is called, as the source spells it.
     callee: str
 
 
 def find_caller() -> Caller:
-    frame, passed = inspect.currentframe(), []
-    while frame and _package(frame) in ("gradserve", "gradserve_core", "functools", *_LIBRARIES):
-        passed.append(frame)
-        frame = frame.f_back
-    if is_mirrored := passed[-1].f_globals["__name__"] == "gradserve.tracing.proxies":
-        passed.pop()
-    # What the user called is the outermost of the libraries' frames.
-    outermost = takewhile(lambda each: _package(each) in _LIBRARIES, reversed(passed))
-    name, owner = (
-        next(filter(None, map(_public_name, outermost)), ""),
-        passed[-1].f_locals.get("self"),
+    # From the outside in, these are the frames that the user's innermost one has led to.
+    frames = list(takewhile(_is_callee, (frame for frame, _ in walk_stack(sys._getframe(1)))))[::-1]
+    user = frames[0].f_back
+    rules = (each.f_locals["title"] for each in frames if each.f_code.co_name == "_follow")
+    is_mirrored = frames[0].f_globals["__name__"] == "gradserve.tracing.proxies"
+    libraries = takewhile(lambda each: _package(each) in _LIBRARIES, frames[is_mirrored:])
+    return Caller(
+        next(rules, ""),
+        next(filter(None, map(_public_name, libraries)), ""),
+        frames[0].f_locals.get("self"),
+        is_mirrored,
+        *(_instruction(user) if user else ("call", "")),
     )
-    # This frame is among them, and such a cycle would keep the arrays of the others alive.
-    passed.clear()
-    return Caller(name, owner, is_mirrored, *(_instruction(frame) if frame else ("call", "")))
+
+
+def _is_callee(frame: FrameType) -> bool:
+    if frame.f_globals.get("__name__") in _CALLING_USERS:
+        return False
+    return _package(frame) in ("gradserve", "gradserve_core", "functools", *_LIBRARIES)
 
 
 def _package(frame: FrameType) -> str:

@@ -46,7 +46,7 @@ def _named(wrapper: Any, place: Place, original: Any) -> Any:
 
 def function(place: Place, original: Callable[..., Any]) -> Any:
     title = place.title
-    key = title if place.module.startswith("scipy") else original
+    key = original if place.module.startswith("numpy") and "." not in place.name else title
 
     def call(*arguments: Any, **options: Any) -> Any:
         if Trace.active() is None:
@@ -57,9 +57,30 @@ def function(place: Place, original: Callable[..., Any]) -> Any:
         if original in (np.empty, np.empty_like) and result.dtype.kind in "biufc":
             # Whatever was in that memory would be sent, and would differ from call to call.
             result.fill(0)
+        if type(result) is np.random.Generator:
+            return Generator(result.bit_generator)
         return result if result is options.get("out") else buffered(result)
 
     return _named(call, place, original)
+
+
+class Generator(np.random.Generator):
+    """What default_rng gives during a trace. Its methods are wrapped as functions are."""
+
+
+def _drawing(name: str) -> Any:
+    draw = function(Place("numpy.random", f"Generator.{name}"), getattr(np.random.Generator, name))
+
+    def method(self: Generator, *arguments: Any, **options: Any) -> Any:
+        # NumPy's methods call each other, so they get a plain generator on the same stream.
+        return draw(np.random.Generator(self.bit_generator), *arguments, **options)
+
+    return method
+
+
+for _name in dir(np.random.Generator):
+    if _name[0] != "_" and _name != "bit_generator":
+        setattr(Generator, _name, _drawing(_name))
 
 
 class Proxy:

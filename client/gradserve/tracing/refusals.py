@@ -42,6 +42,7 @@ _WAYS_ROUND = {
     r"np\.arange": f"{_SHAPE}; write start + step * np.arange(n), or use np.linspace",
     r"np\.ma\..*": "masked arrays are not supported; use np.where(mask, 0, x)",
     r"np\.lib\.stride_tricks\.as_strided": "use sliding_window_view, or an array of indices",
+    r"np\.random\..*(shuffle|permutation|permuted)": "write x[rng.permutation(len(x))]",
     r"np\.random\..*|scipy\.stats\..*\.rvs": _DRAW,
     r"scipy\.stats\..*": "write its formula with np and gradserve.scipy.special",
     r"scipy\.interpolate\..*": "use np.interp",
@@ -102,6 +103,9 @@ def no_attribute(name: str, is_labelled: bool) -> str | None:
 def no_elements(use: str, value: str, rules: Container[object]) -> str:
     """`use` is "array", "float" or a key of the cures. `value` describes the stand-in."""
     caller = find_caller()
+    if caller.rule:
+        detail = f"{caller.rule} cannot take {value} in this place, since it needs the elements"
+        return f"{detail}; pass a plain value, as for any size, axis or option"
     if caller.library_function == "pandas.DataFrame" and caller.action == "operator":
         check_numbers(caller.owner)
     if name := caller.library_function:
@@ -116,7 +120,7 @@ def _from_library(name: str, value: str, rules: Container[object]) -> str:
     if name.startswith("pandas."):
         detail = f"{name} needs the elements of {value}, since pandas cannot hold traced values"
         return f"{detail}; call .to_numpy() on the Series or DataFrame, and go on in NumPy"
-    if name in rules:
+    if name.startswith("scipy.") and name in rules:
         parts = name.split(".")
         cure = f"write `from gradserve.scipy.{parts[1]} import {parts[2]}`"
         return f"SciPy's own {name} cannot take {value}; {cure}"

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gradserve.tracing.buffers import Buffer, Written, plain
+from gradserve.tracing.buffers import Buffer, plain
 from gradserve.tracing.rules.copies import copied
 from gradserve.tracing.rules.creation import compacted, filled
 from gradserve.tracing.rules.shapes import read_only, reshaped
 from gradserve.tracing.steps import active_trace, lift
 from gradserve.tracing.values import RULES, Traced, View
+from gradserve.tracing.written import Written
 from gradserve_core.dtypes import Shape
 
 # An axis of a view: its length, and its stride in elements.

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from gradserve.tracing import refusals
-from gradserve.tracing.buffers import WRITING, Buffer, Written, plain
+from gradserve.tracing.buffers import WRITING, Buffer, plain
 from gradserve.tracing.labels import check_numbers
 from gradserve.tracing.rules.adoption import Current
 from gradserve.tracing.rules.assignment import writable
 from gradserve.tracing.rules.creation import RaggedError, assembled, compacted
 from gradserve.tracing.steps import rule_for
 from gradserve.tracing.values import holds_symbolic
+from gradserve.tracing.written import Written
 from gradserve_core.errors import TraceError
 
 # The first argument of these is a sequence of arrays, which need not have one shape or dtype.
