@@ -113,6 +113,14 @@ def test_a_vector_of_a_repeated_value_has_no_derivative(client):
     assert np.isnan(client.grad(logarithm)(np.eye(2))).any()
 
 
+def test_the_columns_that_complete_u_do_not_spoil_the_others(client):
+    def loss(a):
+        return (np.linalg.svd(a).U[:, 0] @ np.arange(1, 4)) ** 2
+
+    a, way = np.eye(3, 2) * [2, 1], RNG.normal(size=(3, 2))
+    assert np.vdot(client.grad(loss)(a), way) == pytest.approx(slope_along(loss, a, way))
+
+
 def test_the_leading_element_of_a_vector_is_positive(client):
     def vectors(a):
         return np.linalg.eigh(a).eigenvectors.T, np.linalg.svd(a).Vh
@@ -153,8 +161,8 @@ def test_an_ill_conditioned_fit_has_small_residuals(client):
 
 
 def test_a_shared_matrix_is_not_copied_for_each_row(client):
-    # A copy for each row would take 29 GB.
-    a, rows = RNG.normal(size=(600, 600)) + 30 * np.eye(600), RNG.normal(size=(10_000, 600))
+    # A copy for each row would take 13 GB.
+    a, rows = RNG.normal(size=(400, 400)) + 30 * np.eye(400), RNG.normal(size=(10_000, 400))
     found = client.run(vmap(lambda a, b: np.linalg.solve(a, b)[0], (None, 0)), a, rows)
     np.testing.assert_allclose(found, rows @ np.linalg.inv(a)[0], 0, 1e-12)
 

@@ -1,6 +1,7 @@
 """The factorisations' blocks, parts and memory, in process."""
 
 import numpy as np
+import optree
 import pytest
 import scipy.linalg
 
@@ -20,9 +21,10 @@ RNG = np.random.default_rng(0)
 
 
 def run_step(device, op, *arrays, **options):
+    """The step's first result."""
     inputs = {f"in{number}": each for number, each in enumerate(arrays)}
     with building():
-        program = closed(lambda *x: [STEPS[op](*x, **options)], arrays)
+        program = closed(lambda *x: optree.tree_leaves(STEPS[op](*x, **options))[:1], arrays)
         schedule = compile_program(program, list(inputs), ["out"], 2**20)
     found = open_device(device).run(running.job(schedule, [], inputs), {})["out"]
     return found.get() if device == "cuda" else found
@@ -64,6 +66,24 @@ def test_a_long_stack_goes_in_parts_and_repeats_its_bits(device):
     a[-2, 1, 1] = -1
     with pytest.raises(ValueError, match=r"matrix \[299998\]"):
         run_step(device, "cholesky", a)
+
+
+@pytest.mark.parametrize("n", [2, 7, 32])
+@pytest.mark.parametrize("draw", [lambda *shape: RNG.normal(size=shape), complexes])
+def test_rotations_converge_on_hard_spectra(device, n, draw):
+    steps = np.arange(n)
+    spectra = [np.ones(n), steps < 1, steps % 2, 0.1**steps, 1 + 1e-15 * steps, (-1.0) ** steps]
+    spectra += [0 * steps, 1e300 * (1 + steps), 1e-300 * (1 + steps)]
+    values, turns = np.repeat(spectra, 8, 0), np.linalg.qr(draw(72, n, n)).Q
+    a = (turns * values[:, None]) @ turns.conj().mT
+    units = np.maximum(values.max(1, keepdims=True), 1e-300)
+    np.testing.assert_allclose(
+        run_step(device, "eigh", a) / units, np.sort(values) / units, 0, 1e-13
+    )
+    u = run_step(device, "svd", a)
+    np.testing.assert_allclose(u.conj().mT @ u - np.eye(n), 0, 0, 1e-13)
+    lengths = np.linalg.norm(u.conj().mT @ (a / units[:, None]), axis=2)
+    np.testing.assert_allclose(lengths, -np.sort(-abs(values)) / units, 0, 1e-13)
 
 
 SIZES = [(1000, 3, 3), (1, 9, 9), (3, 33, 33), (1, 200, 200), (1, 1000, 1000), (1, 2048, 2048)]

@@ -87,8 +87,10 @@ def _blocked_cholesky(a: Node, stack: Shape) -> Node:
     below = _conjugated(_transposed(right))
     second = _blocked_cholesky(_less_product(_block(a, bottom, bottom), below, right), stack)
     zeros = Fill((count, len(top), len(bottom)), a.dtype, (), 0)
-    parts = {(top, top): first, (top, bottom): zeros, (bottom, top): below}
-    return _joined(a.shape, {**parts, (bottom, bottom): second})
+    return _joined(
+        a.shape,
+        {(top, top): first, (top, bottom): zeros, (bottom, top): below, (bottom, bottom): second},
+    )
 
 
 def _conjugated(x: Node) -> Node:
@@ -120,7 +122,7 @@ def _blocked_solve(
 def _swap_rows(pivots: Node, b: Node, reverse: bool) -> Node:
     if not b.size:
         return b
-    spec, rows = swap.Swaps(b.shape[:-2], *b.shape[-2:], reverse), _as_stack(b)
+    spec, rows = swap.Swaps(b.shape[:-2], b.shape[-2], b.shape[-1], reverse), _as_stack(b)
     inputs = {"pivots": reshape(pivots, rows.shape[:2]), "b": rows}
     found = run_kernel(swap, spec, inputs, TensorType(rows.shape, b.dtype), spec.scratch)
     return reshape(found, b.shape)

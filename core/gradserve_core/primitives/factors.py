@@ -8,8 +8,6 @@ factor that is not used is never computed, which matters where it does not exist
 import math
 from itertools import accumulate
 
-import numpy as np
-
 from gradserve_core.dtypes import Shape, TensorType
 from gradserve_core.errors import TooLargeError
 from gradserve_core.ir import Example, Primitive, Value
@@ -73,5 +71,3 @@ FACTORS = Primitive(
     batch=batch_lanes("factors"),
     examples=[Example([floats(0, 2, 2)], {"method": method}) for method in MOST_ROWS],
 )
-
-EPSILON = float(np.finfo("f8").eps)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradserve_core.dtypes import DType, Shape, real_dtype
 from gradserve_core.ir import Value, constant
-from gradserve_core.primitives.elementwise import conjugated, convert, equal, keep, less
+from gradserve_core.primitives.elementwise import conjugated, convert, equal, keep, less, select
 from gradserve_core.primitives.elementwise_rules import broadcast_shapes
 from gradserve_core.primitives.index import concatenate, take, whole_window, window_along
 from gradserve_core.primitives.reduce import SUM
@@ -96,6 +96,11 @@ def inner_product(x: Value, y: Value) -> Value:
     """The sum of each pair of matrices' elementwise products. Nothing is conjugated."""
     products = x * y
     return reshape(SUM(products, axes=last_axes(products, 2)), products.shape[:-2])
+
+
+def where_defined(tangents: Value, is_defined: Value) -> Value:
+    """NaN elsewhere. As a rule's last factor, that spoils only the elements that are used."""
+    return tangents * select(is_defined, convert(is_defined, tangents.dtype), math.nan)
 
 
 def on_columns(function: Callable[[Value], Value], stack: Shape, b: Value) -> Value:

@@ -3,23 +3,29 @@
 from collections.abc import Sequence
 
 from gradserve_core.dtypes import TensorType
+from gradserve_core.errors import TooLargeError
 from gradserve_core.ir import Example, Primitive, Value
-from gradserve_core.primitives.factors import factoring_cost, factors
+from gradserve_core.primitives.elementwise import not_equal, select, sign
+from gradserve_core.primitives.factors import MOST_ROWS, factoring_cost, factors
 from gradserve_core.primitives.linalg import matmul
 from gradserve_core.primitives.matrices import (
     adjoint,
+    as_row,
     beside,
     block,
+    diagonal,
     entries,
     example_matrices,
     identity,
     imaginary_part,
     only_diagonal,
     triangle,
+    where_defined,
     zeros,
 )
+from gradserve_core.primitives.reduce import PROD
 from gradserve_core.primitives.rules import batch_lanes
-from gradserve_core.primitives.solves import divide_by_upper, solve
+from gradserve_core.primitives.solves import LU, divide_by_upper, solve
 
 
 def _type(a: Value, part: str, complete: bool) -> TensorType:
@@ -31,6 +37,9 @@ def _type(a: Value, part: str, complete: bool) -> TensorType:
 def _definition(a: Value, part: str, complete: bool) -> Value:
     """Columns of zeros add no reflection, so a matrix padded to a square has the complete Q."""
     m, n = a.shape[-2:]
+    if complete and m > (most := MOST_ROWS["qr"]):
+        detail = f"a complete Q or U may have {most:,} rows at most, not {m:,}"
+        raise TooLargeError(f"{detail}; use qr's reduced mode, or svd's full_matrices=False")
     found = factors(beside(a, zeros(a, m, m - n)) if complete else a, "qr")[part]
     return block(found, range(n), range(n)) if part == "r" else found
 
@@ -62,8 +71,12 @@ def _complement_tangent(q: Value, dq: Value) -> Value:
     w1, w2, dw1, dw2 = (
         adjoint(block(each, rows, range(n))) for each in (w, dq) for rows in (range(n), range(n, m))
     )
+    # w1 is singular where LAPACK leaves a reflection out, and there those columns jump.
+    is_smooth = as_row(not_equal(PROD(sign(diagonal(LU(w1))), axes=(len(q.shape) - 2,)), 0))
+    w1 = select(is_smooth, w1, identity(n, n, q.dtype))
     z = solve(w1, w2, checks=False)
-    return matmul(dq, z) + matmul(w, solve(w1, dw2 - matmul(dw1, z), checks=False))
+    found = matmul(dq, z) + matmul(w, solve(w1, dw2 - matmul(dw1, z), checks=False))
+    return where_defined(found, is_smooth)
 
 
 # Its `part` is "q" or "r", which is square even if Q is `complete`.

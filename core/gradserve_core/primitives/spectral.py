@@ -1,7 +1,7 @@
 """The eigenvalues of Hermitian matrices, singular values, and their vectors.
 
-A vector whose value is repeated has no derivative. Its tangent is NaN, and that comes from the last
-factor of the rule. So it reaches nothing unless that very vector is used.
+A vector whose value is repeated has no derivative. Its tangent is NaN, which reaches nothing
+unless that very vector is used.
 """
 
 import math
@@ -20,7 +20,7 @@ from gradserve_core.primitives.elementwise import (
     select,
     sign,
 )
-from gradserve_core.primitives.factors import EPSILON, factoring_cost, factors
+from gradserve_core.primitives.factors import factoring_cost, factors
 from gradserve_core.primitives.index import INDEX
 from gradserve_core.primitives.linalg import matmul
 from gradserve_core.primitives.matrices import (
@@ -33,6 +33,7 @@ from gradserve_core.primitives.matrices import (
     last_axes,
     only_diagonal,
     real_part,
+    where_defined,
 )
 from gradserve_core.primitives.reduce import MAX, SUM
 from gradserve_core.primitives.rules import batch_lanes
@@ -42,6 +43,7 @@ from gradserve_core.primitives.shape import reshape
 # The first element of a vector that has this share of the largest one's size is real and positive.
 # It is below 1 because elements of equal size are common, and rounding would choose among them.
 LEADING_SHARE = 0.9
+EPSILON = 2.0**-52
 
 
 def singular_triple(a: Value) -> tuple[Value, Value, Value]:
@@ -116,10 +118,6 @@ def _inverse_gaps(values: Value, like: Value) -> tuple[Value, Value]:
     return _reciprocal(gaps, is_apart, like), is_single
 
 
-def _where_defined(tangents: Value, is_defined: Value) -> Value:
-    return tangents * select(is_defined, convert(is_defined, tangents.dtype), math.nan)
-
-
 def _values_tangent(left: Value, moved: Value, out: Value) -> Value:
     return reshape(_down_columns(real_part(conjugated(left) * moved)), out.shape)
 
@@ -131,7 +129,7 @@ def _eigh_jvp(tangents: Sequence[Value], out: Value, a: Value, part: str) -> Val
         return _values_tangent(v, moved, out)
     inverse_gaps, is_single = _inverse_gaps(EIGH(a, part="values"), a)
     dv = matmul(v, matmul(adjoint(v), moved) * inverse_gaps)
-    return _where_defined(dv - v * _phase_change(v, dv) if a.dtype.kind == "c" else dv, is_single)
+    return where_defined(dv - v * _phase_change(v, dv) if a.dtype.kind == "c" else dv, is_single)
 
 
 def _svd_jvp(tangents: Sequence[Value], out: Value, a: Value, part: str) -> Value:
@@ -156,7 +154,7 @@ def _svd_jvp(tangents: Sequence[Value], out: Value, a: Value, part: str) -> Valu
         is_defined = is_single & is_positive
     if a.dtype.kind == "c":
         found = found - out * _phase_change(v, dv)
-    return _where_defined(found, is_defined)
+    return where_defined(found, is_defined)
 
 
 def _type(a: Value, part: str) -> TensorType:

@@ -148,7 +148,7 @@ def _product(a: _Term, b: _Term, needed: set[int], sizes: Mapping[int, int]) -> 
     columns = [index for index in b.indices if index not in a.indices]
     if not inner or (stack and not rows and not columns):
         # BLAS gains nothing where nothing is summed, or where no element is used twice.
-        indices = list(max(a.indices, b.indices, key=len))
+        indices = list(a.indices if len(rows) >= len(columns) else b.indices)
         indices += [index for index in (*rows, *columns) if index not in indices]
         x, y = (each.arranged(*([n] * (n in each.indices) for n in indices)) for each in (a, b))
         return _summed(_Term(x * y, indices), needed)
@@ -162,7 +162,7 @@ def _multi_dot(arrays: Any) -> Any:
     if len(tensors := [lift(each) for each in arrays]) < 2:
         raise ValueError("Expecting at least two arrays.")
     if len(tensors) == 2:
-        return np.dot(*tensors)
+        return np.dot(*arrays)
     first, *middle, last = tensors
     if any(x.ndim != 2 for x in middle) or not {first.ndim, last.ndim} <= {1, 2}:
         raise np.linalg.LinAlgError("np.linalg.multi_dot takes matrices, and vectors at the ends")

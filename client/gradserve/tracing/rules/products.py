@@ -24,6 +24,11 @@ def permuted(x: Traced, axes: Sequence[int]) -> Traced:
     return x if list(axes) == sorted(axes) else step("transpose", {"x": x}, axes=tuple(axes))
 
 
+def _moved(x: Any, source: int, destination: int) -> Any:
+    x = lift(x)
+    return np.moveaxis(x, source, destination)
+
+
 def in_dtype(x: Traced, dtype: DType) -> Traced:
     return x if x.dtype == dtype and not x.is_weak else converted(x, dtype)
 
@@ -87,7 +92,7 @@ def _vdot(a: Any, b: Any, /) -> Traced:
 
 @rule_for(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Any, x2: Any, /, *, axis: int = -1, keepdims: bool = False) -> Any:
-    x, y = (np.moveaxis(lift(each), axis, -1) for each in (x1, x2))
+    x, y = (_moved(each, axis, -1) for each in (x1, x2))
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(f"np.vecdot needs equal lengths, not {x.shape[-1]} and {y.shape[-1]}")
     product = matmul(conjugated(x)[..., None, :], y[..., None])
@@ -156,7 +161,7 @@ def _cross(
     a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Any:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    u, v = (list(np.moveaxis(lift(x), along, 0)) for x, along in ((a, axisa), (b, axisb)))
+    u, v = (list(_moved(x, along, 0)) for x, along in ((a, axisa), (b, axisb)))
     if not {len(u), len(v)} <= {2, 3}:
         raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
 

@@ -26,7 +26,8 @@ def _block_diag(*arrs: Any) -> Any:
     stack = np.broadcast_shapes(*(x.shape[:-2] for x in blocks))
     sides = [sum(x.shape[axis] for x in blocks) for axis in (-2, -1)]
     zero = lift(np.zeros((), promote(*(x.dtype for x in blocks))))
-    result, row, column = np.broadcast_to(zero, (*stack, *sides)).copy(), 0, 0
+    result: Any = np.broadcast_to(zero, (*stack, *sides)).copy()
+    row = column = 0
     for x in blocks:
         rows, columns = x.shape[-2:]
         result[..., row : row + rows, column : column + columns] = x

@@ -20,6 +20,11 @@ NOT_POSITIVE = "is not positive definite, or has an element that is not finite"
 NOT_CONVERGED = "could not be factorised, since the iteration did not converge"
 # A part of the stack has about this many multiply-adds. A matrix counts as LEAST_STEPS or more.
 PART_STEPS, LEAST_STEPS = 1 << 24, 64
+# One GPU thread does about this many in the time of a library's call, and never gets more than the
+# second number.
+STEPS_PER_CALL, MOST_THREAD_STEPS = 8**3, 32**3
+# Fewer threads than this take as long, so a part of small matrices has at least so many.
+LEAST_THREADS = 8192
 # This covers what LAPACK and cuSOLVER want however small the matrix is, in bytes.
 LIBRARY_BYTES = 32 * 2**20
 # By method: how many times m * n * n the multiply-adds are, at the least.
@@ -44,12 +49,13 @@ class Factoring(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether a GPU does better with a thread for each matrix than with a call for each."""
-        return self.steps <= 8**3 or (self.steps <= 32**3 and self.matrices >= 32)
+        return self.steps <= min(STEPS_PER_CALL * self.matrices, MOST_THREAD_STEPS)
 
     @property
     def part(self) -> int:
-        """How many matrices go between two checkpoints."""
-        return max(1, min(self.matrices, PART_STEPS // max(self.steps, LEAST_STEPS)))
+        """How many matrices a GPU takes at once."""
+        least = LEAST_THREADS if self.is_small else 1
+        return min(self.matrices, max(least, PART_STEPS // max(self.steps, LEAST_STEPS)))
 
     @property
     def work(self) -> int:

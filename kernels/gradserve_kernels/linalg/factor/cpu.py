@@ -13,8 +13,8 @@ from gradserve_kernels.runtime.job import Array
 
 # From this many multiply-adds on, LAPACK has threads of its own for a matrix.
 THREADED_STEPS = 64**3
-# The CPU is slower, so its parts are this many times shorter than a GPU's.
-SUBPARTS = 16
+# A part of the stack has about this many multiply-adds, and this many matrices at most.
+PART_STEPS, MOST_MATRICES = 1 << 20, 8192
 
 
 def _cholesky(a: Array) -> list[Array]:
@@ -55,9 +55,7 @@ def run(spec: Factoring, a: Array, **outputs: Array) -> None:
 
 
 def _part(spec: Factoring) -> int:
-    # An LU factorisation is quick, and its cost for each call is high.
-    is_whole = spec.method == "lu" or spec.matrices * spec.steps < THREADED_STEPS
-    return spec.part if is_whole else max(1, spec.part // SUBPARTS)
+    return max(1, min(spec.matrices, MOST_MATRICES, PART_STEPS // spec.steps))
 
 
 def _fails(function: Callable[[Array], Any], matrix: Array) -> bool:

@@ -26,7 +26,7 @@ class _Routine:
         self._name = "z" + _COMPLEX_NAMES.get(name, name) if a.dtype.kind == "c" else "d" + name
         # Loading the library and its kernels takes seconds, as compiling does.
         with compiling(__name__, self._name):
-            from cupy_backends.cuda.libs import cusolver
+            from cupy.cuda import cusolver
 
             handle = cupy.cuda.device.get_cusolver_handle()
             size = getattr(cusolver, f"{self._name}_bufferSize")(handle, *arguments)

@@ -14,7 +14,7 @@ PANEL = 384
 def factorise_lu(a: Array, lu: Array, pivots: Array) -> None:
     """Each of lu's matrices lies column by column."""
     count, n, _ = a.shape
-    if n <= 8 and count > 16 * n:
+    if n <= 12 and count > 16 * n:
         lu[...] = _all_at_once(np.moveaxis(a, 0, -1).copy(), pivots)
         return
     getrf = get_lapack_funcs("getrf", (a,))

@@ -36,7 +36,7 @@ def _with_cublas(spec: System, a: Array, x: Array) -> None:
     """cuBLAS sees each matrix's transpose, so it solves from the right, in the other triangle."""
     n, k, one = spec.n, spec.k, np.ones(1, a.dtype)
     with compiling(__name__):
-        from cupy_backends.cuda.libs import cublas
+        from cupy.cuda import cublas
 
         handle = cupy.cuda.device.get_cublas_handle()
     trsm = cublas.ztrsm if a.dtype.kind == "c" else cublas.dtrsm
