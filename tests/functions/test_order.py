@@ -53,6 +53,19 @@ CASES = {
         ),
         X,
     ),
+    "positions": (
+        lambda x: (
+            at := np.unravel_index(np.argmax(x), x.shape),
+            x[at],
+            np.unravel_index(np.argmax(x, 1), (2, 3), "F"),
+            np.ravel_multi_index(at, x.shape),
+            np.ravel_multi_index((at[0] - 7, [1, 9]), (3, 4), ("wrap", "clip"), "F"),
+            np.isin(np.argmax(x, 1), [3, 1]),
+            np.isin([0, 4, 9], np.argmax(x, 2), invert=True),
+            np.lexsort((x[0], x[1] > 0)),
+        ),
+        X,
+    ),
     "median": (
         lambda x: (
             np.median(x),
@@ -159,6 +172,7 @@ def test_only_the_chosen_element_has_a_gradient(client):
         (lambda x: np.sort(x, kind="bogus"), ValueError, "kind"),
         (lambda x: np.partition(x, 5), ValueError, "out of bounds"),
         (lambda x: np.argmax(x[:0]), ValueError, "empty"),
+        (lambda x: np.unravel_index(np.argmax(x) - 60, (6, 10)), InvalidArgumentError, "range"),
         (lambda x: np.quantile(x, 1.5), ValueError, "range"),
         (lambda x: np.quantile(x, 2 + x[0, 0, 0]), InvalidArgumentError, "out of range"),
         (lambda x: np.quantile(x, 0.5, method="bogus"), ValueError, "method"),

@@ -4,12 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
+from gradserve.scipy.signal import lfilter
 from scipy.special import softmax
 
 from function_checks import assert_same, check_function, results_of
 from gradserve import TraceError, grad, hessian, jvp
 from gradserve.functions import cumprod, cumsum, linear_recurrence
-from gradserve.scipy.signal import lfilter
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 3, 7))
