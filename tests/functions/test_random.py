@@ -34,8 +34,8 @@ def test_against_plain_arrays(client, name):
 )
 def test_philox_gives_random123s_known_answers(words):
     """The words are a counter of four, a key of two, and the four results."""
-    numbers = [np.uint64(int(word, 16)) for word in words.split()]
-    assert philox(numbers[:4], numbers[4:6]) == numbers[6:]
+    numbers = np.array([[int(word, 16)] for word in words.split()])
+    np.testing.assert_array_equal(philox(numbers[:4], numbers[4:6]), numbers[6:])
 
 
 def test_the_first_number_of_seed_0_is_made_of_those_bits(client):

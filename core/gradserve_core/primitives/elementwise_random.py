@@ -16,60 +16,47 @@ from gradserve_core.primitives.rules import flat
 WORD = 2**32 - 1
 
 
-def philox(counter: list[Any], key: list[Any]) -> list[Any]:
-    """Four random words for a counter of four and a key of two. Each word is held in a uint64."""
-    (low, high), shape = key, np.broadcast_shapes(*map(np.shape, (*counter, *key)))
-    # Everything is done in place, since making new arrays would take most of the time.
-    a, b, c, d, top = (np.full(shape, each, np.uint64) for each in (*counter, 0))
+def philox(counter: tuple[Any, ...], key: tuple[Any, Any]) -> tuple[Any, ...]:
+    """Four random words for a counter of four and a key of two. Each word is held in an int64.
+
+    It works on arrays, and the CPU's kernel compiles it for single numbers.
+    """
+    (a, b, c, d), (low, high) = counter, key
     for _ in range(10):
-        for word, factor, other, half in (a, 0xD2511F53, d, high), (c, 0xCD9E8D57, b, low):
-            word *= factor
-            other ^= np.right_shift(word, 32, out=top)
-            other ^= half
-            word &= WORD
-        a, b, c, d = b, c, d, a
-        low, high = (low + 0x9E3779B9) & WORD, (high + 0xBB67AE85) & WORD
-    return [a, b, c, d]
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b = (second >> 32 ^ b ^ low) & WORD, second & WORD
+        c, d = (first >> 32 ^ d ^ high) & WORD, first & WORD
+        low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    return a, b, c, d
 
 
-def _whole(x: Any) -> Any:
-    """As a uint64. An axis along which x is only repeated is cut to one element."""
-    x = x[tuple(slice(None if stride else 1) for stride in x.strides)]
-    return np.fmin(np.fmax(x, 0), 2.0**53).astype(np.uint64)
+def fraction(low: Any, high: Any) -> Any:
+    """A number from 0 up to 1, of the top 53 bits of two words."""
+    return (high << 21 | low >> 11) * 2.0**-53
 
 
-def _words(low: Any, high: Any, place: Any, stream: int) -> list[Any]:
-    """Each distribution has its own stream, so that one seed gives independent draws of both."""
-    shape = np.broadcast_shapes(low.shape, high.shape, place.shape)
-    low, high, place = map(_whole, (low, high, place))
-    counter = [place & WORD, place >> 32, stream, np.broadcast_to(0, shape)]
-    return philox(counter, [low & WORD, high & WORD])
+def fractions(stream: int, low: Any, high: Any, place: Any) -> tuple[Any, Any]:
+    """Two for each place. Each distribution has its own stream, so that they are independent."""
+    low, high, place = (np.fmin(np.fmax(x, 0), 2.0**53).astype("i8") for x in (low, high, place))
+    a, b, c, d = philox((place & WORD, place >> 32, np.full(1, stream), 0), (low, high))
+    return fraction(a, b), fraction(c, d)
 
 
-def _fraction(low: Any, high: Any) -> Any:
-    return (high << 21 | low >> 11).astype("i8") * 2.0**-53
+def uniform(low: Any, high: Any, place: Any, draw: Callable[..., Any] = fractions) -> Any:
+    return draw(0, low, high, place)[0].astype(place.dtype, copy=False)
 
 
-def uniform(low: Any, high: Any, place: Any) -> Any:
-    return _fraction(*_words(low, high, place, 0)[:2])
-
-
-def normal(low: Any, high: Any, place: Any) -> Any:
+def normal(low: Any, high: Any, place: Any, draw: Callable[..., Any] = fractions) -> Any:
     """By the Box-Muller transform. Half a turn gives the sine all of its values."""
-    words = _words(low, high, place, 1)
-    radius = np.sqrt(-2 * np.log(1 - _fraction(*words[:2])))
-    return radius * np.sin(np.pi * (_fraction(*words[2:]) - 0.5))
+    first, second = draw(1, low, high, place)
+    drawn = np.sqrt(-2 * np.log(1 - first)) * np.sin(np.pi * (second - 0.5))
+    return drawn.astype(place.dtype, copy=False)
 
 
 def _random(function: Callable[..., Any]) -> Elementwise:
+    name, slopes = f"random_{function.__name__}", [flat] * 3
     return elementwise(
-        name := f"random_{function.__name__}",
-        lambda *arrays: function(*arrays).astype(arrays[0].dtype),
-        f"{name}(x, y, z)",
-        *[flat] * 3,
-        work=40,
-        is_step=False,
-        domain=(0, 1000),
+        name, function, f"{name}(x, y, z)", *slopes, work=40, is_step=False, domain=(0, 1000)
     )
 
 

@@ -38,7 +38,8 @@ def _special(
     def in_double(*arrays: Any) -> Any:
         return function(*[np.asarray(each, "f8") for each in arrays]).astype(arrays[0].dtype)
 
-    return elementwise(name, in_double, cuda, *slopes, folds=False, **{"work": 32} | options)
+    options.setdefault("work", 32)
+    return elementwise(name, in_double, cuda, *slopes, folds=False, **options)
 
 
 def _ordered(
@@ -102,7 +103,7 @@ log_ndtr = _special(
     "log_ndtr", scipy("log_ndtr"), "log_ndtr(x)", lambda t, out, x: t * normal_hazard(-x)
 )
 # The standard normal distribution's density, over its probability of exceeding x.
-normal_hazard = _special(
+normal_hazard: Elementwise = _special(
     "normal_hazard",
     formulas.normal_hazard,
     "normal_hazard(x)",
@@ -193,7 +194,7 @@ def _i1e_slope(t: Value, out: Value, x: Value) -> Value:
 i0_derivative = _ordered("i0_derivative", formulas.i0_derivative, work=1000)
 i0e_derivative = _ordered("i0e_derivative", formulas.i0e_derivative, work=1000)
 i0 = _special("i0", formulas.bessel("i0"), "bessel_i0(x)", lambda t, out, x: t * i1(x))
-i1 = _special(
+i1: Elementwise = _special(
     "i1", formulas.bessel("i1"), "bessel_i1(x)", lambda t, out, x: t * i0_derivative(x, 2)
 )
 i0e = _special(

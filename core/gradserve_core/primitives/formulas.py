@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 MOST_SINC_ORDER = 32
+# Unlike np.finfo, it knows bfloat16.
+float_limits: Callable[..., Any] = ml_dtypes.finfo
 
 
 def sigmoid(x: Any) -> Any:

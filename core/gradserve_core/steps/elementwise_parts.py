@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from gradserve_core.dtypes import MASK, has_gradient, real_dtype
@@ -30,6 +29,7 @@ from gradserve_core.primitives.elementwise import (
 )
 from gradserve_core.primitives.elementwise_geometry import imaginary_part, sinc_derivative
 from gradserve_core.primitives.elementwise_rules import Elementwise
+from gradserve_core.primitives.formulas import float_limits
 from gradserve_core.steps.elementwise import checked
 from gradserve_core.steps.operands import check_broadcast, in_dtype, promoted, together
 
@@ -114,7 +114,7 @@ def nextafter(x: Value, y: Value) -> Value:
     x, y = checked(digits.nextafter, x, y)
     if (wide := widened(x)) is x:
         return digits.nextafter(x, y)
-    limits: Any = ml_dtypes.finfo(x.dtype)
+    limits = float_limits(x.dtype)
     here, goal = STOP_GRADIENT(wide), STOP_GRADIENT(widened(y))
     near = digits.nextafter(here, goal)
     size = maximum(minimum(absolute(here), absolute(near)), float(limits.smallest_normal))

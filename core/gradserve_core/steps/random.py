@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from gradserve_core.checks import check_choice, check_shape_option
@@ -15,6 +14,7 @@ from gradserve_core.primitives.elementwise import convert
 from gradserve_core.primitives.elementwise_digits import bitwise_and, floor, right_shift
 from gradserve_core.primitives.elementwise_random import WORD, random_normal, random_uniform
 from gradserve_core.primitives.elementwise_rules import Elementwise
+from gradserve_core.primitives.formulas import float_limits
 from gradserve_core.primitives.scan import arange
 from gradserve_core.primitives.shape import reshape
 from gradserve_core.steps.operands import in_dtype
@@ -26,7 +26,7 @@ _ROUND = 2**10 * 5**3
 
 def uniform_grid(dtype: DType) -> float:
     """Uniform numbers are rounded down to multiples of 1 over this, so that none is 1."""
-    return 2 / float(ml_dtypes.finfo(dtype).eps)
+    return 2 / float(float_limits(dtype).eps)
 
 
 def _places(shape: Shape) -> Value:

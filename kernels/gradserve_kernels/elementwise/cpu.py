@@ -16,6 +16,7 @@ from gradserve_kernels.elementwise import (
     STACK,
     Bytecode,
     StridedView,
+    random,
     takes_stack,
     work_of,
 )
@@ -31,6 +32,8 @@ BOXES_AT_ONCE = 1024
 HEAVY_WORK = 16
 # The special functions work in float64, and hold this many chunks at most.
 SPECIAL_WORK, SPECIAL_CHUNKS = 8, 56
+_FUNCTIONS = {name: each.function for name, each in ELEMENTWISE.items()}
+_FUNCTIONS |= {"copy": np.asarray, **random.FUNCTIONS}
 
 
 def run(bytecode: Bytecode, out: Array, literals: Sequence[float] = (), **inputs: Array) -> None:
@@ -82,8 +85,7 @@ def _evaluate(bytecode: Bytecode, operands: list[Array]) -> Array:
         arguments = [stack.pop() for _ in range(count)][::-1]
         if operand != NOTHING:
             arguments.append(stack.pop() if operand == STACK else operands[operand])
-        function = np.asarray if op == "copy" else ELEMENTWISE[op].function
-        result = function(*arguments[:: -1 if is_swapped else 1])
+        result = _FUNCTIONS[op](*arguments[:: -1 if is_swapped else 1])
         stack.append(_converted(_converted(np.asarray(result), dtype), bytecode.machine))
     return stack[0]
 

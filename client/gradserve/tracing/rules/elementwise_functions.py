@@ -4,14 +4,14 @@ import math
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradserve.tracing.rules.elementwise import floating, in_dtype
 from gradserve.tracing.steps import elementwise, lift, operands, rule_for, step, weak_if_all_are
 from gradserve.tracing.values import RULES, Symbolic, Traced, View
-from gradserve_core.dtypes import MASK, has_gradient, kind_of, promote
+from gradserve_core.dtypes import MASK, has_gradient, kind_of, promote, tangent_dtype
 from gradserve_core.errors import TraceError
+from gradserve_core.primitives.formulas import float_limits
 
 
 @rule_for(np.where)
@@ -96,7 +96,7 @@ def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     def cleaned(part: Any) -> Any:
-        largest = float(ml_dtypes.finfo(part.dtype).max)
+        largest = float(float_limits(part.dtype).max)
         low, high = -largest if neginf is None else neginf, largest if posinf is None else posinf
         ends = np.where(part == math.inf, high, np.where(part == -math.inf, low, part))
         return in_dtype(np.where(np.isnan(part), nan, ends), part.dtype)[()]
@@ -169,7 +169,7 @@ def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * ma
     if not has_gradient(operands(p, period)[1]):
         raise TraceError("np.unwrap of integers cannot be traced; use astype(float) first")
     (p, period), dtype = floating(p, period)
-    p = np.moveaxis(lift(p), axis, -1)
+    p = np.moveaxis(in_dtype(p, tangent_dtype(dtype)), axis, -1)
     jumps = np.diff(p, prepend=p[..., :1])
     turns = np.sign(jumps) * np.ceil(np.abs(jumps) / period - 0.5)
     turns = turns if discont is None else np.where(np.abs(jumps) < discont, 0, turns)

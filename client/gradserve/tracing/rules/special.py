@@ -79,7 +79,7 @@ def _named(op: str) -> Callable[..., Any]:
 
 betaln, expit, gammaln = _named("betaln"), _named("sigmoid"), _named("gammaln")
 log_ndtr, ndtr, ndtri = _named("log_ndtr"), _named("ndtr"), _named("ndtri")
-_STEPS = "erf erfc erfcx erfinv erfcinv ndtr log_ndtr ndtri logit entr gamma gammaln betaln digamma"
+_STEPS = "erf erfc erfcx erfinv erfcinv ndtr log_ndtr ndtri logit entr gamma gammaln betaln"
 _STEPS += " i0 i1 i0e i1e expm1 log1p exp2 cbrt"
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: _named(name) for name in _STEPS.split()},
@@ -115,7 +115,7 @@ def _polygamma(n: Any, x: Any) -> Traced:
 @rule_for("scipy.special.multigammaln")
 def _multigammaln(a: Any, d: Any) -> Any:
     """Where SciPy would refuse an element of `a` for being too small, the result is NaN."""
-    if not np.isscalar(d) or d != int(d := np.asarray(d).item()):
+    if np.ndim(d) or d != int(d) or d < 1:
         raise ValueError("multigammaln's d must be a positive integer")
     a = in_dtype(floating(a)[0][0], "f8")
     total = np.sum(gammaln(a[..., None] - np.arange(d) / 2), -1) + d * (d - 1) / 4 * math.log(
@@ -132,7 +132,7 @@ def _along_lanes(op: str, x: Any, axis: Any = None) -> Any:
     if len(axes) == 1:
         return step(op, {"x": x}, axis=operator.index(axes[0]))
     kept = x.ndim - len(axes)
-    moved: Any = np.moveaxis(x, axes, range(kept, x.ndim))  # type: ignore[call-overload]
+    moved: Any = np.moveaxis(x, axes, range(kept, x.ndim))
     rows = moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
     found = step(op, {"x": rows}, axis=-1).reshape(moved.shape)
     return np.moveaxis(found, range(kept, x.ndim), axes)
