@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from itertools import compress
 from typing import Any, Generic, TypeVar, cast
 
@@ -12,6 +12,7 @@ from gradserve.graph_requests import GraphRequest, differentiate
 from gradserve.handles import Handle
 from gradserve.http.calls import Call, unique_id
 from gradserve.http.wire import Body
+from gradserve.lost_handles import with_argument_named
 from gradserve.registry import Findable
 from gradserve.tracing import trees
 from gradserve.tracing.capture import Output, capture, capture_run, keeping_symbolic
@@ -23,6 +24,7 @@ from gradserve_core.operands import as_arrays, check_writable
 
 Info = TypeVar("Info")
 Kept = TypeVar("Kept")
+Explain = Callable[[str], str]
 
 
 class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
@@ -49,12 +51,13 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         """
         graph, kept = capture_run(function, arguments, keep)
         outputs = {str(number): each.name for number, each in enumerate(graph.value.outputs)}
-        request = {"inputs": graph.inputs, "steps": graph.steps, "outputs": outputs}
+        request: dict[str, Any] = {"inputs": graph.inputs, "steps": graph.steps, "outputs": outputs}
 
         def pick(reply: Any) -> Any:
             return graph.value.filled(map(reply["outputs"].__getitem__, outputs))
 
-        return self._post_graph("run", request | {"keep": list(compress(outputs, kept))}, pick)
+        request["keep"] = list(compress(outputs, kept))
+        return self._post_graph("run", request, pick, partial(with_argument_named, arguments, {}))
 
     def value_and_grad(
         self,
@@ -98,6 +101,7 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         With `has_aux`, `function` returns `(value, aux)`, and `aux` comes third.
         """
         graph = capture(function, arguments, {}, argnums, copy=True, has_aux=has_aux)
+        explain = partial(with_argument_named, arguments, {})
 
         def pick(value: Any, aux: Any, gradients: dict[int, Any]) -> Any:
             if argnums is None:
@@ -107,12 +111,13 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         def pullback(out_grad: Any) -> Any:
             given = trees.leaves_like("out_grad", out_grad, graph.value.structure)
             seeds = list(map(_out_grad, graph.value.outputs, given))
-            return self._differentiate(differentiate(graph, seeds, False), keep, pick)
+            return self._differentiate(differentiate(graph, seeds, False), keep, pick, explain)
 
         return self._differentiate(
             differentiate(graph, [], True),
             keep,
             lambda value, aux, _: (value, pullback, aux) if has_aux else (value, pullback),
+            explain,
         )
 
     def _differentiated(
@@ -134,21 +139,32 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
                     return ((value, aux) if has_aux else value), found
                 return (found, aux) if has_aux else found
 
-            return self._differentiate(differentiate(graph, None, with_value), keep, pick)
+            explain = partial(with_argument_named, arguments, keywords)
+            return self._differentiate(differentiate(graph, None, with_value), keep, pick, explain)
 
         return differentiated
 
-    def _differentiate(self, request: GraphRequest, keep: bool, pick: Callable[..., Any]) -> Any:
+    def _differentiate(
+        self, request: GraphRequest, keep: bool, pick: Callable[..., Any], explain: Explain
+    ) -> Any:
         body = request.body | {"keep": keep}
-        return self._post_graph(request.path, body, lambda reply: pick(*request.read(reply)))
+        return self._post_graph(
+            request.path, body, lambda reply: pick(*request.read(reply)), explain
+        )
 
     def _run_graph(self, request: Mapping[str, Any]) -> Any:
         """For the frameworks' adapters. It takes and gives what `POST /grad` does."""
         return self._post_graph("grad", request, dict)
 
-    def _post_graph(self, path: str, request: Mapping[str, Any], pick: Callable[[Any], Any]) -> Any:
+    def _post_graph(
+        self,
+        path: str,
+        request: Mapping[str, Any],
+        pick: Callable[[Any], Any],
+        explain: Explain = str,
+    ) -> Any:
         tensors = [*request["inputs"].values(), request.get("out_grad")]
-        return self._post(path, request, tensors, bool(request.get("keep")), pick)
+        return self._post(path, request, tensors, bool(request.get("keep")), pick, explain=explain)
 
     def _compute(self, task: OpArguments) -> Any:
         for array in task.into.values():
@@ -175,6 +191,7 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         keep: bool,
         pick: Callable[[Any], Any] = lambda reply: reply,
         into: Mapping[str, Any] = {},
+        explain: Explain = str,
     ) -> Any:
         """Refs are made where the ones that are used live, which a cluster knows by the session."""
         sessions = [each._session for each in tensors if isinstance(each, Handle)]
@@ -189,7 +206,7 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
 
         read = (lambda reply: pick(with_handles(reply))) if keep else pick
         once = unique_id() if keep else ""
-        return self._perform(Call("POST", path, Body(request), into, read, session, once))
+        return self._perform(Call("POST", path, Body(request), into, read, session, once, explain))
 
 
 def _arrays(operands: Mapping[str, object]) -> dict[str, Any]:

@@ -155,3 +155,30 @@ def test_the_session_goes_with_every_request_that_makes_or_uses_a_ref():
     own, absent, *rest, others = [headers["X-Session-ID"] for headers in seen]
     assert (absent, rest) == (None, [own] * 3)
     assert others not in (None, own)
+
+
+def test_a_lost_handle_is_named_as_the_argument_that_it_was(client):
+    (lost := client.put([1.0])).free()
+    for title, call in {
+        r"argument 1\['w'\]": lambda: client.grad(lambda x, p: x * p["w"][0])(1.0, {"w": lost}),
+        "argument data": lambda: client.grad(lambda x, data: x * data[0])(1.0, data=lost),
+        "argument 0": lambda: client.run(np.exp, lost),
+        "a handle that the function closes over": lambda: client.vjp(lambda x: x * lost, 1.0),
+    }.items():
+        with pytest.raises(gradserve.UnknownRefError, match=f"does not hold {title}, ref"):
+            call()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "uint8", "uint16", "uint32", "uint64"])
+def test_masks_and_small_integers_are_resident_as_they_are(client, http, dtype):
+    top = 1 if dtype == "bool" else np.iinfo(dtype).max
+    array = np.array([[0, 1, top]], dtype)
+    with client.put(array) as handle, client.run(np.flip, handle, keep=True) as flipped:
+        np.testing.assert_array_equal(flipped.numpy(), np.flip(array), strict=True)
+        slopes = client.grad(lambda w, x: np.sum(w * x))([1.0, 1, 1], handle)
+        np.testing.assert_array_equal(slopes, array[0].astype("f8"))
+    tensor = {"dtype": dtype, "shape": [1, 3], "data": array.ravel().tolist()}
+    ref = http.post("/tensors", json=tensor).json()["ref"]
+    assert http.get(f"/tensors/{ref}", headers={"Accept": "application/json"}).json() == tensor
+    for misfit in (-129 if dtype == "int8" else -(2**15) - 1, top + 1, 0.5):
+        assert http.post("/tensors", json=tensor | {"data": [0, 0, misfit]}).status_code == 422

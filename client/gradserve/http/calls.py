@@ -47,6 +47,8 @@ class Call(NamedTuple):
     session: str = ""
     # A call that stores or frees tensors has this key, and sends the same one on every attempt.
     idempotency_key: str = ""
+    # This rewrites the detail of an UnknownRefError in the caller's own terms.
+    explain_lost_ref: Callable[[str], str] = str
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
@@ -141,7 +143,8 @@ class Reply:
         # Freeing a tensor that the server no longer has is no error.
         if problem.code == UnknownRefError.code and self._call.method == "DELETE":
             return None
-        detail = problem.detail
+        is_lost = problem.code == UnknownRefError.code
+        detail = self._call.explain_lost_ref(problem.detail) if is_lost else problem.detail
         if self._protocol < wire.PROTOCOL and _is_unknown_to_server(problem):
             detail += ". This client is newer than the server, so upgrade the server"
         refusal = _ERRORS.get(problem.code, GradserveError)(detail, problem.field)
