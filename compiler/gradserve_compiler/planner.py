@@ -1,32 +1,30 @@
-"""Plans requests, and keeps the plans."""
+"""Turns requests into jobs, and keeps their plans."""
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from threading import Lock
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from cachetools import LRUCache
 
 from gradserve_compiler import running
-from gradserve_compiler.lowering.lower import LOWERINGS, lower
+from gradserve_compiler.long_programs import LongSteps, NeedsProcessError
+from gradserve_compiler.plans import Plan, Request
 from gradserve_compiler.reading.literals import Literals
-from gradserve_compiler.reading.reader import Origin
-from gradserve_compiler.reading.requests import INPUTS, RequestReader
-from gradserve_compiler.transforms.loops import MAP, split_into_blocks
-from gradserve_compiler.transforms.simplify import expand_definitions, forward_writes
+from gradserve_compiler.reading.requests import INPUTS
 from gradserve_core.checks import check_flag, wrong
-from gradserve_core.dtypes import Tensor
-from gradserve_core.errors import TooLargeError, quote
-from gradserve_core.ir import Program, Value, building, closed
+from gradserve_core.dtypes import NAMES, Tensor, TensorType
+from gradserve_core.errors import TooLargeError
 from gradserve_core.options import pack_options
-from gradserve_kernels.runtime.job import Culprit, Job
+from gradserve_kernels.runtime.job import Job
 
-# The plans that are kept may have this many kernel calls and kilobytes of requests between them.
-MOST_CACHED = 50_000
-# Once it is differentiated, a program may have this many equations for each step of the limit.
-EQUATIONS_PER_STEP = 48
+# The plans that are kept may have this size between them, in the units of `Schedule.size`.
+MOST_CACHED = 150_000
+# So many of a plan's inputs, of a long program's literals, or of a key's bytes count as one unit.
+INPUTS_PER_UNIT, LITERALS_PER_UNIT, BYTES_PER_UNIT = 8, 64, 1024
 # A step has three operands at most, and a request needs no more inputs or outputs than that.
 TENSORS_PER_STEP = 3
 # The most memory for one block of a Jacobian's columns. More would not be faster.
@@ -37,18 +35,13 @@ class NotPlannedError(Exception):
     """The request has no plan yet, and this planner makes none."""
 
 
-class _Plan(NamedTuple):
-    schedule: running.Schedule
-    heaviest_step: Culprit | None
-    weight: int
-
-
 class Planner:
     """`graph` and `run` take a request's arguments, and give its job. Any thread may call them."""
 
     def __init__(self, max_steps: float = math.inf, block_bytes: int = BLOCK_BYTES) -> None:
         self._max_steps, self._block_bytes = max_steps, block_bytes
-        self._plans: LRUCache[object, _Plan] = LRUCache(MOST_CACHED, lambda plan: plan.weight)
+        # Each entry is its size and then what is kept.
+        self._cache: LRUCache[Any, tuple[int, Any]] = LRUCache(MOST_CACHED, lambda entry: entry[0])
         self._lock, self._may_plan = Lock(), True
 
     def without_planning(self) -> Self:
@@ -73,7 +66,7 @@ class Planner:
         """
         tensors = _by_field(inputs) | ({} if out_grad is None else {"out_grad": out_grad})
         options = {"output": output, "wrt": wrt, "return_out": check_flag("return_out", return_out)}
-        return self._job(RequestReader.graph, tensors, steps, options)
+        return self._job("graph", tensors, steps, options)
 
     def run(
         self,
@@ -95,89 +88,74 @@ class Planner:
             raise TooLargeError(
                 f"there are {len(given):,} outputs; the most is {most:,}", "outputs"
             )
-        return self._job(RequestReader.run, _by_field(inputs), steps, {"outputs": given})
+        return self._job("run", _by_field(inputs), steps, {"outputs": given})
 
     def _job(
         self,
-        read: Callable[[RequestReader, Mapping[str, Value]], dict[str, Value]],
+        route: Literal["graph", "run"],
         tensors: Mapping[str, Tensor],
         steps: object,
         options: Mapping[str, object],
     ) -> Job:
-        literals = Literals(steps)
-        if literals.step_count > self._max_steps:
-            detail = f"there are {literals.step_count:,} steps; the most is {self._max_steps:,}"
-            raise TooLargeError(detail, "steps")
-        pattern = pack_options({"steps": literals.pattern, **options})
-        key = (pattern, *[(field, each.shape, each.dtype) for field, each in tensors.items()])
+        request = Request(route, options, tensors, self._max_steps, self._block_bytes)
+        types = [(field, each.shape, each.dtype) for field, each in tensors.items()]
+        if isinstance(steps, LongSteps):
+            rest = sha256(
+                pack_options(options)
+                + pack_options({f: (shape, NAMES[d]) for f, shape, d in types})
+            ).digest()
+            plan, numbers = self._long_plan(request, steps, rest)
+        else:
+            literals = request.literals_of(steps)
+            pattern, numbers = (
+                pack_options({"steps": literals.pattern, **options}),
+                literals.numbers,
+            )
+            if (plan := self._find(key := (pattern, *types))) is None:
+                if not self._may_plan:
+                    raise NotPlannedError
+                plan = self._plan(request, steps, literals)
+                size = len(tensors) // INPUTS_PER_UNIT + len(pattern) // BYTES_PER_UNIT
+                self._keep(key, plan, plan.schedule.size + size)
+        return running.job(plan.schedule, numbers, tensors, plan.heaviest_step)
+
+    def _plan(self, request: Request, steps: object, literals: Literals) -> Plan:
+        # As the server would have decoded them, so that a tuple is a list in process too.
+        options = msgspec.msgpack.decode(pack_options({"steps": steps, **request.options}))
+        return request._replace(options=options).plan(options["steps"], literals)
+
+    def _long_plan(self, request: Request, steps: LongSteps, rest: bytes) -> tuple[Plan, list[Any]]:
+        """Finds the plan without decoding the steps. `rest` is a hash of the request's other parts.
+
+        The hash of the steps leads to their pattern and literals, and the pattern to the plan.
+        """
+        digest = sha256(steps.data).digest()
+        if planned := steps.planned:
+            size = len(planned.literals) // LITERALS_PER_UNIT
+            self._keep(digest, (planned.pattern, planned.literals), size)
+            size = planned.plan.schedule.size + len(request.tensors) // INPUTS_PER_UNIT
+            self._keep((rest, planned.pattern), planned.plan, size)
+            return planned.plan, planned.literals
+        pattern, numbers = self._find(digest) or (None, [])
+        if plan := self._find((rest, pattern)):
+            return plan, numbers
         with self._lock:
-            plan = self._plans.get(key)
-        if plan is None:
-            if not self._may_plan:
-                raise NotPlannedError
-            # As the server would have decoded them, so that a tuple is a list in process too.
-            request = msgspec.msgpack.decode(pack_options({"steps": steps, **options}))
-            plan = self._plan(read, RequestReader(request, literals), tensors, len(pattern))
-            if plan.weight <= MOST_CACHED:
-                with self._lock:
-                    self._plans[key] = plan
-        return running.job(plan.schedule, literals.numbers, tensors, plan.heaviest_step)
+            known = {key[1]: self._cache[key][1] for key in list(self._cache) if key[0] == rest}
+        types = {field: TensorType(x.shape, x.dtype) for field, x in request.tensors.items()}
+        raise NeedsProcessError(request._replace(tensors=types), steps, known)
 
-    def _plan(
-        self,
-        read: Callable[[RequestReader, Mapping[str, Value]], dict[str, Value]],
-        reader: RequestReader,
-        tensors: Mapping[str, Tensor],
-        request_bytes: int,
-    ) -> _Plan:
-        results: dict[str, Value] = {}
+    def _find(self, key: object) -> Any:
+        with self._lock:
+            return self._cache.get(key, (0, None))[1]
 
-        def function(*values: Value) -> list[Value]:
-            results.update(read(reader, dict(zip(tensors, values, strict=True))))
-            return list(results.values())
-
-        with building(EQUATIONS_PER_STEP * self._max_steps):
-            program = closed(function, tensors.values())
-            schedule = compile_program(program, list(tensors), list(results), self._block_bytes)
-        origin = reader.origins.get(_heaviest(program)[1])
-        weight = 1 + schedule.size + len(tensors) + request_bytes // 1024
-        return _Plan(schedule, origin and _culprit(origin), weight)
-
-
-def compile_program(
-    program: Program, inputs: Sequence[str], outputs: Sequence[str], block_bytes: int
-) -> running.Schedule:
-    """`inputs` and `outputs` name the buffers of the program's."""
-    program = split_into_blocks(program, block_bytes)
-    return lower(forward_writes(expand_definitions(program, LOWERINGS)), inputs, outputs)
+    def _keep(self, key: object, value: object, size: int) -> None:
+        if size < MOST_CACHED:
+            with self._lock:
+                self._cache[key] = size + 1, value
 
 
 def _by_field(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {INPUTS + name: tensor for name, tensor in inputs.items()}
-
-
-def _heaviest(program: Program) -> tuple[int, int]:
-    """The cost and the origin of its costliest equation.
-
-    Of equals the first is taken, since that is where a broadcast blew up.
-    """
-    most, heaviest = 0, -1
-    for primitive, operands, params, results, origin in program.equations:
-        cost = max(each.size for each in (*operands, *results))
-        if primitive.cost:
-            cost += primitive.cost(*operands, **params)
-        if primitive is MAP:
-            cost, origin = _heaviest(params["body"])
-            cost *= params["count"]
-        if cost > most:
-            most, heaviest = cost, origin
-    return most, heaviest
-
-
-def _culprit(step: Origin) -> Culprit:
-    operands = " and ".join(str(list(each)) for each in step.operand_shapes) or "numbers"
-    words = f"step, {quote(step.name)}, is the {step.op} of {operands}"
-    return Culprit(step.field, f"{words}, with shape {list(step.shape)}")
 
 
 def arranged(outputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Raw
 
+from gradserve_compiler.long_programs import Planned
 from gradserve_compiler.planner import BLOCK_BYTES, TENSORS_PER_STEP, Planner, arranged
+from gradserve_compiler.plans import UNROLLED
 from gradserve_core.checks import check_flag, wrong
 from gradserve_core.dtypes import TensorType
+from gradserve_core.errors import TooLargeError
 from gradserve_kernels.runtime.job import Array, Culprit, Job, Op, total_bytes
 from gradserve_service.codec.decoding import RequestDecoder, decode_shallow
 from gradserve_service.codec.encodings import Encoding
@@ -45,13 +48,15 @@ class CheckedRequest(NamedTuple):
 class Received(NamedTuple):
     """A request's body before it is checked.
 
-    Unless `may_plan` is set, a graph that has no cached plan raises NotPlannedError.
+    Unless `may_plan` is set, a graph that has no cached plan raises NotPlannedError. A long one
+    raises NeedsProcessError, unless it has been `planned`.
     """
 
     body: memoryview
     encoding: Encoding
     lease: Lease
     may_plan: bool
+    planned: Planned | None = None
 
 
 Check: TypeAlias = Callable[[Received], CheckedRequest]
@@ -81,8 +86,7 @@ class RequestChecker:
         return check
 
     def graph(self, received: Received) -> CheckedRequest:
-        reader = self._reader(received)
-        options, tensors = self._graph_decoder.decode(received.body, reader)
+        reader, options, tensors = self._program(self._graph_decoder, received)
         inputs = self._inputs(reader, tensors["inputs"])
         if "out_grad" in tensors:
             options |= reader.tensors({"out_grad": tensors["out_grad"]})
@@ -91,11 +95,23 @@ class RequestChecker:
         return self._from_job(job, job.outputs if keep else (), reader, arranged)
 
     def run(self, received: Received) -> CheckedRequest:
-        reader = self._reader(received)
-        options, tensors = self._run_decoder.decode(received.body, reader)
+        reader, options, tensors = self._program(self._run_decoder, received)
         inputs, keep = self._inputs(reader, tensors["inputs"]), options.pop("keep", False)
         job = self._planners[received.may_plan].run(inputs, **options)
         return self._from_job(job, _kept_outputs(keep, job), reader, _arranged_outputs)
+
+    def _program(
+        self, decoder: RequestDecoder, received: Received
+    ) -> tuple[FieldReader, dict[str, Any], dict[str, Raw]]:
+        try:
+            reader = self._reader(received)
+        except TooLargeError as error:
+            detail = f"steps and {error.detail}. {UNROLLED}"
+            raise TooLargeError(detail, error.field) from error
+        options, tensors = decoder.decode(received.body, reader)
+        if received.planned:
+            options["steps"] = options["steps"]._replace(planned=received.planned)
+        return reader, options, tensors
 
     def _inputs(self, reader: FieldReader, raw: Raw) -> dict[str, Array]:
         given = reader.entries("inputs", raw, TENSORS_PER_STEP * self._settings.max_steps)
@@ -111,7 +127,7 @@ class RequestChecker:
         return self._copy(received.lease.use(ref), False, self._reader(received))
 
     def _reader(self, received: Received) -> FieldReader:
-        body, encoding, lease, _ = received
+        body, encoding, lease, *_ = received
         return FieldReader(body, encoding, self._settings.max_json_bytes, lease.use)
 
     def _from_job(

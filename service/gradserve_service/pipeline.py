@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import anyio
 
+from gradserve_compiler.long_programs import NeedsProcessError
 from gradserve_compiler.planner import NotPlannedError
 from gradserve_core.errors import (
     BusyError,
@@ -25,6 +26,7 @@ from gradserve_service.codec.encodings import (
 )
 from gradserve_service.execution.admission import Claim, Memory
 from gradserve_service.execution.executor import Runnable
+from gradserve_service.execution.planning import PlanningProcesses
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer
@@ -41,7 +43,7 @@ CHECKERS_PER_KEY = 2
 class Pipeline:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.settings
-        self._loop_turns = LoopTurns()
+        self._loop_turns, self._planning = LoopTurns(), PlanningProcesses(self._settings)
         self._check_limiters: defaultdict[int, anyio.CapacityLimiter] = defaultdict(
             lambda: anyio.CapacityLimiter(CHECKERS_PER_KEY)
         )
@@ -118,14 +120,21 @@ class Pipeline:
     ) -> CheckedRequest:
         """Checks the request on the event loop if that is quick, and otherwise on a thread.
 
-        Long bodies and new graphs go to the thread, so that they delay no other request.
+        Long bodies and new graphs go to the thread, so that they delay no other request. A long
+        graph that is new goes on to a process.
         """
         if not received.encoding.has_more_plain_bytes(received.body, LIGHT_BYTES):
             with suppress(NotPlannedError):
                 return check(received)
         transfer.watch_for_disconnect()
-        checking = partial(check, received._replace(may_plan=True))
-        return await anyio.to_thread.run_sync(checking, limiter=self._check_limiters[claim.key])
+        on_thread = partial(
+            anyio.to_thread.run_sync, check, limiter=self._check_limiters[claim.key]
+        )
+        try:
+            return await on_thread(received._replace(may_plan=True))
+        except NeedsProcessError as needed:
+            planned = await self._planning.plan(needed, claim)
+        return await on_thread(received._replace(planned=planned))
 
     def _memory_for(
         self, request: CheckedRequest, encoding: Encoding, claim: Claim, body: int

@@ -122,7 +122,7 @@ def test_fusing_changes_no_result(http, dtype):
     np.testing.assert_array_equal(run_graph(http, {"x": x}, steps, "d", [])["out"], expected)
 
 
-def test_the_longest_graph_and_the_widest_expression(http):
+def test_a_long_graph_and_the_widest_expression(http):
     steps = [step(f"s{n + 1}", "add", f"s{n}", f"s{n // 2}" if n % 2 else 1) for n in range(1024)]
     values, slopes = [0.0], [1.0]
     for n in range(1024):
@@ -130,8 +130,6 @@ def test_the_longest_graph_and_the_widest_expression(http):
         slopes.append(slopes[n] + (slopes[n // 2] if n % 2 else 0))
     reply = run_graph(http, {"s0": np.zeros(())}, steps, "s1024", ["s0"])
     assert (reply["out"], reply["grads"]["s0"]) == (values[-1], slopes[-1])
-    too_many = graph_request({"s0": 0}, [*steps, step("more", "exp", "s0")], "more", [])
-    assert_problem(post_to(http, "/grad", too_many), 413, "too_large", "steps", "1,024")
 
     leaves = np.random.default_rng(0).normal(size=(32, 300))
     steps = [step(f"n{n}", "subtract", f"n{2 * n}", f"n{2 * n + 1}") for n in range(31, 0, -1)]
@@ -153,7 +151,7 @@ BAD_STEPS = [
     (step("z", "add", "whole", 2**40), "", "does not fit int32"),
     (step("z", "negative", "mask"), "", "masks"),
     (step("z", "reshape", "x", shape=[4, -1]), ".shape", "holds"),
-    (step("z", "astype", "x", dtype="uint8"), ".dtype", "use one of"),
+    (step("z", "astype", "x", dtype="float8"), ".dtype", "use one of"),
     (step("z", "topk", "x", k=4), ".k", "from 0 to 3"),
     (step("z", "p_norm", "x", epsilon=-1), ".epsilon", "0 or more"),
     (
@@ -177,7 +175,7 @@ def test_a_bad_step_is_named_even_if_nothing_needs_it(http, bad, field, says):
 @pytest.mark.parametrize(
     ("changes", "field", "says"),
     [
-        ({"output": "mask"}, "output", "mask"),
+        ({"output": "mask"}, "output", "bool and has no gradient"),
         ({"output": "y"}, "output", "no input"),
         ({"wrt": ["x"]}, "out_grad", "required"),
         ({"wrt": ["x"], "out_grad": [1]}, "out_grad", "[2, 3]"),

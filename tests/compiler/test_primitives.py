@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gradserve_compiler import running
-from gradserve_compiler.planner import compile_program
+from gradserve_compiler.plans import compile_program
 from gradserve_compiler.transforms.jvp import jvp
 from gradserve_compiler.transforms.transpose import transpose
 from gradserve_compiler.transforms.vmap import vmap

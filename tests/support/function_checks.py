@@ -35,7 +35,7 @@ def check_function(client, function, *arguments):
     weights = [_like(rng, each) for each in expected]
     varying = [n for n, x in enumerate(arguments) if x.dtype in (np.float64, np.complex128)]
     varying *= any(each.dtype.kind in "fc" for each in expected)
-    ways = [_like(rng, arguments[n]) * np.clip(np.abs(arguments[n]), 0.1, 1) for n in varying]
+    ways = [_like(rng, arguments[n]) * np.fmin(np.abs(arguments[n]) + 0.1, 1) for n in varying]
 
     def moved(by):
         found = {n: arguments[n] + by * way for n, way in zip(varying, ways, strict=True)}

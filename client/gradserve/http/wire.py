@@ -46,7 +46,10 @@ class Body:
         if isinstance(value, np.ndarray):
             self._add_tensor(name, value)
         elif type(value) is dict:
-            self._add(b"\xde" + len(value).to_bytes(2))
+            is_large = len(value) >= 2**16
+            self._add(
+                (b"\xdf" if is_large else b"\xde") + len(value).to_bytes(4 if is_large else 2)
+            )
             for key, each in value.items():
                 self._add(_pack(str(key)))
                 self._add_value(key, each)

@@ -1,7 +1,7 @@
 """Traces the function that a transformation is given, and records the step that holds it."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -58,6 +58,7 @@ class Body:
         x: Sequence[Traced],
         types: Sequence[Tensor],
         skipped: int = 0,
+        options: Mapping[str, Any] = {},
         **more: Sequence[Traced],
     ) -> Iterator[Traced]:
         """Records the step. Gives its results, which have those types, after `skipped` others."""
@@ -70,7 +71,7 @@ class Body:
         lists = {key: [each.name for each in given] for key, given in {"x": x, **more}.items()}
         reads = [*outside.difference(self._inputs), *(n for each in lists.values() for n in each)]
         function = {"inputs": self._inputs, "steps": steps, "outputs": outputs}
-        name = trace.step(op, {"function": function, **lists}, reads)
+        name = trace.step(op, {"function": function, **lists, **options}, reads)
         return iter([_like(t, trace, f"{name}.{n}") for n, t in enumerate(types, skipped)])
 
     def result(self, found: Iterator[Traced]) -> Any:

@@ -1,23 +1,30 @@
 """Lowers a program to nodes. `LOWERINGS` lists the primitives that need no definition."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from gradserve_compiler.lowering import folds, indexing, kernels, linalg, nodes
 from gradserve_compiler.lowering.nodes import Assigned, Fill, Input, Node, Overwritten, Pointwise
 from gradserve_compiler.lowering.schedule import schedule
+from gradserve_compiler.reading.reader import Origin
 from gradserve_compiler.running import Loop, Schedule
-from gradserve_compiler.transforms.loops import MAP, Flags
+from gradserve_compiler.transforms.scan import SCAN
+from gradserve_compiler.transforms.simplify import forward_writes
 from gradserve_core.dtypes import MASK, TensorType
-from gradserve_core.ir import Constant, Equation, Primitive, Program, Value, closed, evaluate
+from gradserve_core.errors import quote
+from gradserve_core.ir import Constant, Equation, Primitive, Program, Value
 from gradserve_core.primitives import elementwise, index, reduce, shape
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
-from gradserve_kernels.runtime.job import Job
+from gradserve_kernels.runtime.job import Culprit, Job
 
 
-def lower(program: Program, inputs: Sequence[str], outputs: Sequence[str]) -> Schedule:
-    """`inputs` and `outputs` name the buffers of the program's."""
+def lower(
+    program: Program, inputs: Sequence[str], outputs: Sequence[str], origins: Mapping[int, Origin]
+) -> Schedule:
+    """`inputs` and `outputs` name the buffers of the program's. `origins` are for errors."""
     pairs = zip(program.inputs, inputs, strict=True)
     found: dict[Value, Node] = {x: Input(x.shape, x.dtype, (), name) for x, name in pairs}
     early_reads = _early_reads(program)
@@ -27,18 +34,28 @@ def lower(program: Program, inputs: Sequence[str], outputs: Sequence[str]) -> Sc
             found[value] = Fill(value.shape, value.dtype, (), value.number, value.slot)
         return found[value]
 
-    for primitive, operands, params, results, _ in program.equations:
+    # The step that each node stems from, by the serial number of the step's first node.
+    steps: list[tuple[int, Origin | None]] = []
+    for primitive, operands, params, results, origin in program.equations:
         given = [node_of(each) for each in operands]
         if primitive.name in ELEMENTWISE:
             lowered: Any = Pointwise(results[0].shape, results[0].dtype, given, primitive.name)
+        elif primitive is SCAN:
+            lowered = _scan(*given, origins=origins, **params)
         else:
+            steps.append((nodes.next_serial(), origins.get(origin)))
             lowered = found.get(results[0]) or LOWERINGS[primitive](*given, **params)
         found.update(zip(results, lowered if primitive.has_body else [lowered], strict=True))
         for result in results:
             for read in early_reads.get(result, ()):
                 part = _slice(found[result], **read.params)
                 found[read.results[0]] = Pointwise(part.shape, part.dtype, [part], "copy", True)
-    return schedule(dict(zip(outputs, map(node_of, program.outputs), strict=True)))
+
+    def step_of(node: Node) -> Culprit | None:
+        step = steps[bisect(steps, node.serial, key=itemgetter(0)) - 1][1]
+        return step and Culprit(step.field, f"step {quote(step.name)}, {step.field}")
+
+    return schedule(dict(zip(outputs, map(node_of, program.outputs), strict=True)), step_of)
 
 
 def _early_reads(program: Program) -> dict[Value, list[Equation]]:
@@ -75,29 +92,26 @@ def _update(x: Node, *values: Node, windows: Sequence[index.Window], adds: bool)
     return Assigned(x.shape, x.dtype, [x, *written], [everything, *views])
 
 
-def _map(*operands: Node, body: Program, count: int, mapped: Flags, summed: Flags) -> list[Node]:
-    """Each turn gets the sums so far as further inputs, and adds its own outputs to them."""
-    sums = [place for place, flag in enumerate(summed) if flag]
-
-    def turn(*arguments: Value) -> list[Value]:
-        results = evaluate(body, arguments[: len(operands)])
-        for place, so_far in zip(sums, arguments[len(operands) :], strict=True):
-            results[place] = so_far + results[place]
-        return results
-
-    totals = [body.outputs[place] for place in sums]
+def _scan(
+    *operands: Node,
+    origins: Mapping[int, Origin],
+    body: Program,
+    carries: int,
+    rows: int,
+    count: int,
+    reverse: bool,
+) -> list[Node]:
     inputs = {f"in{n}": each for n, each in enumerate(operands)}
-    rows = {
-        name: TensorType(each.shape[1:], each.dtype)
-        for (name, each), flag in zip(inputs.items(), mapped, strict=True)
-        if flag
-    }
-    inputs |= {f"sum{n}": Fill(x.shape, x.dtype, (), 0) for n, x in zip(sums, totals, strict=True)}
-    types = MAP.type_rule(body=body, count=count, mapped=mapped, summed=summed)
+    types = SCAN.type_rule(body=body, carries=carries, count=count)
     outputs = {f"out{n}": each for n, each in enumerate(types)}
-    one_turn = lower(closed(turn, [*body.inputs, *totals]), list(inputs), list(outputs))
-    loop = Loop(one_turn, count, rows, {f"out{n}": f"sum{n}" for n in sums})
-    return nodes.launch(Job("", loop, inputs, outputs, loop.scratch, count * one_turn.work))
+    one_turn = lower(forward_writes(body), list(inputs), list(outputs), origins)
+    tables = list(inputs)[carries : carries + rows]
+    row_types = {name: TensorType(inputs[name].shape[1:], inputs[name].dtype) for name in tables}
+    carried = {f"out{n}": f"in{n}" for n in range(carries)}
+    loop = Loop(one_turn, range(count)[:: -1 if reverse else 1], row_types, carried)
+    job = Job("", loop, inputs, outputs, loop.scratch, count * one_turn.work)
+    # A turn copies its row out of a table, so the table may be any stretch of a buffer.
+    return nodes.launch(job, tables)
 
 
 LOWERINGS: dict[Primitive, Callable[..., Any]] = {
@@ -117,5 +131,5 @@ LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     **indexing.LOWERINGS,
     **kernels.LOWERINGS,
     **linalg.LOWERINGS,
-    MAP: _map,
+    SCAN: _scan,
 }

@@ -5,7 +5,7 @@ Nothing here checks or promotes: an operation's operands already agree in dtype,
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from gradserve_kernels.elementwise import StridedView
 from gradserve_kernels.runtime.job import Job
 from gradserve_kernels.runtime.lanes import strides_of
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
 
 @dataclass(eq=False, repr=False)
@@ -24,7 +24,7 @@ class Node:
     dtype: DType
     operands: Sequence["Node"]
     # Nodes run in the order that they were made in.
-    serial: int = field(default_factory=_serials.__next__, init=False)
+    serial: int = field(default_factory=next_serial, init=False)
     # The same value in a C-ordered buffer, once one has been needed.
     copy: "Node | None" = field(default=None, init=False)
 
@@ -138,13 +138,17 @@ def viewed(node: Node, view: StridedView) -> Node:
     return View(view.shape, node.dtype, [base_of(node)], view)
 
 
-def is_dense(node: Node) -> bool:
-    """Whether it is all of a C-ordered buffer."""
+def is_contiguous(node: Node) -> bool:
+    """Whether it is one stretch of a buffer, in C order."""
     if not isinstance(node, View):
         return not isinstance(node, Fill)
     pairs = zip(node.shape, node.view.strides, strides_of(node.shape), strict=True)
-    is_ordered = all(size == 1 or stride == wanted for size, stride, wanted in pairs)
-    return is_ordered and node.size == base_of(node).size
+    return all(size == 1 or stride == wanted for size, stride, wanted in pairs)
+
+
+def is_dense(node: Node) -> bool:
+    """Whether it is all of a C-ordered buffer."""
+    return is_contiguous(node) and node.size == base_of(node).size
 
 
 def dense(node: Node) -> Node:
@@ -161,6 +165,8 @@ def reshape(node: Node, shape: Shape) -> Node:
         kept = (n for size, n in zip(node.shape, node.view.strides, strict=True) if size != 1)
         strides = tuple(0 if size == 1 else next(kept) for size in shape)
         return viewed(node, StridedView(shape, strides, node.view.start))
+    if isinstance(node, View) and is_contiguous(node):
+        return viewed(node, full_view(shape)._replace(start=node.view.start))
     return viewed(node if isinstance(node, Fill) else dense(node), full_view(shape))
 
 
@@ -180,10 +186,14 @@ def narrowed(view: StridedView, window: Window) -> StridedView:
     return StridedView(tuple(shape), tuple(strides), start)
 
 
-def launch(job: Job) -> list[Node]:
-    """The outputs of a job whose inputs are nodes."""
+def launch(job: Job, unaligned: Container[str] = ()) -> list[Node]:
+    """The outputs of a job whose inputs are nodes. Those `unaligned` may start within a buffer."""
     first, *others = job.outputs.values()
-    node = Launched(*first, [dense(each) for each in job.inputs.values()], job)
+    operands = [
+        each if name in unaligned and is_contiguous(each) else dense(each)
+        for name, each in job.inputs.items()
+    ]
+    node = Launched(*first, operands, job)
     node.others = [FurtherOutput(*each, [node]) for each in others]
     return [node, *node.others]
 

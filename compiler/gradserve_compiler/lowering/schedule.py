@@ -14,17 +14,19 @@ from gradserve_compiler.lowering.nodes import (
     Overwritten,
     PartialSums,
     Pointwise,
+    View,
     base_of,
     dense,
     full_view,
     is_dense,
     unary,
 )
-from gradserve_compiler.running import KernelCall, Schedule
+from gradserve_compiler.lowering.sharing import SharedBytecode
+from gradserve_compiler.running import KernelCall, Loop, Schedule
 from gradserve_core.dtypes import TensorType
 from gradserve_kernels import elementwise
 from gradserve_kernels.elementwise import Bytecode, StridedView, machine_for
-from gradserve_kernels.runtime.job import GRANULE, Job
+from gradserve_kernels.runtime.job import GRANULE, Culprit, Job
 
 
 class _Entry(NamedTuple):
@@ -36,8 +38,8 @@ class _Entry(NamedTuple):
     copies: Node | None = None
 
 
-def schedule(wanted: Mapping[str, Node]) -> Schedule:
-    """What the wanted nodes do not need is left out."""
+def schedule(wanted: Mapping[str, Node], step_of: Callable[[Node], Culprit | None]) -> Schedule:
+    """What the wanted nodes do not need is left out. `step_of` is for a kernel's errors."""
     names: dict[Node, str] = {}
     for name, node in wanted.items():
         buffer = base_of(dense(node))
@@ -55,7 +57,7 @@ def schedule(wanted: Mapping[str, Node]) -> Schedule:
     nodes = _needed(names, reads)
     inputs = {node: node.name for node in nodes if isinstance(node, Input)}
     entries = [entry for node in nodes for entry in by_node[node]]
-    calls, peak = _with_lifetimes(*_in_place(entries, names | inputs))
+    calls, peak = _with_lifetimes(*_in_place(entries, names | inputs), step_of)
     outputs = {name: TensorType(node.shape, node.dtype) for name, node in wanted.items()}
     return Schedule(calls, frozenset(inputs.values()), outputs, peak)
 
@@ -117,21 +119,27 @@ def _in_place(
 
 
 def _with_lifetimes(
-    entries: list[_Entry], buffers: Mapping[Node, Node], given: Mapping[Node, str]
+    entries: list[_Entry],
+    buffers: Mapping[Node, Node],
+    given: Mapping[Node, str],
+    step_of: Callable[[Node], Culprit | None],
 ) -> tuple[tuple[KernelCall, ...], int]:
-    def tensors_of(entry: _Entry) -> Iterator[tuple[str, Node, TensorType]]:
-        written = zip(entry.job.outputs, entry.writes, strict=True)
-        for parameter, node in [*entry.job.inputs.items(), *written]:
-            base = base_of(node)
-            yield parameter, buffers.get(base, base), TensorType(node.shape, node.dtype)
+    def buffer_of(node: Node) -> Node:
+        return buffers.get(base := base_of(node), base)
 
-    used = [list(tensors_of(entry)) for entry in entries]
-    last_use = {buffer: at for at, tensors in enumerate(used) for _, buffer, _ in tensors}
+    used = [
+        [*job.inputs.items(), *zip(job.outputs, writes, strict=True)] for job, writes, _ in entries
+    ]
+    last_use = {buffer_of(node): at for at, tensors in enumerate(used) for _, node in tensors}
     names = {buffer: str(number) for number, buffer in enumerate(last_use)} | dict(given)
     calls, live, ended, held, peak = list[KernelCall](), set[Node](), list[Node](), 0, 0
-    for at, ((job, _, _), tensors) in enumerate(zip(entries, used, strict=True)):
-        own = {buffer for _, buffer, _ in tensors if buffer not in given}
-        for buffer in own - live:
+    shared = SharedBytecode()
+    for at, ((job, writes, _), tensors) in enumerate(zip(entries, used, strict=True)):
+        own, allocates = (
+            [x for x in dict.fromkeys(buffer_of(node) for _, node in tensors) if x not in given],
+            [],
+        )
+        for buffer in (each for each in own if each not in live):
             held += buffer.nbytes + GRANULE
             # Allocating takes a third as long as a launch, so a freed buffer is reused.
             alike = (x for x in ended if (x.size, x.dtype) == (buffer.size, buffer.dtype))
@@ -139,13 +147,30 @@ def _with_lifetimes(
                 ended.remove(spare)
                 names[buffer] = names[spare]
                 calls[-1] = calls[-1]._replace(frees=tuple(names[each] for each in ended))
+            else:
+                allocates.append((names[buffer], buffer.shape, buffer.dtype))
         peak = max(peak, held + job.scratch_bytes)
         ended = [buffer for buffer in own if last_use[buffer] == at]
         held -= sum(buffer.nbytes + GRANULE for buffer in ended)
         live.update(own)
         live.difference_update(ended)
-        named = tuple((key, names[buffer], seen_as) for key, buffer, seen_as in tensors)
+        spec, offsets, slots, step = job.spec, dict[str, int](), tuple[int, ...](), None
+        if isinstance(spec, Bytecode):
+            spec, offsets, slots = shared.like(spec)
+        elif not isinstance(spec, Loop):
+            step = step_of(writes[0])
+        named = tuple(
+            (key, names[buffer_of(node)], (node.size - offset,), node.dtype, offset)
+            if (offset := offsets.get(key))
+            else (key, names[buffer_of(node)], node.shape, node.dtype, _start(node))
+            for key, node in tensors
+        )
         frees = tuple(names[each] for each in ended)
-        takes_literals = isinstance(job.spec, Bytecode) and bool(job.spec.literals)
-        calls.append(KernelCall(job.family, job.spec, named, frees, job.work, takes_literals))
+        calls.append(
+            KernelCall(job.family, spec, named, tuple(allocates), frees, job.work, slots, step)
+        )
     return tuple(calls), peak
+
+
+def _start(node: Node) -> int:
+    return node.view.start if isinstance(node, View) and node.size else 0

@@ -8,6 +8,7 @@ from gradserve_core.steps.operands import literal_class
 
 # How deeply functions may lie inside one another.
 MOST_NESTED = 16
+OPERANDS_PER_STEP = 8
 _OPERANDS = {
     op: [name for name, kind in kinds.items() if kind == "operand"] for op, kinds in KINDS.items()
 }
@@ -36,6 +37,9 @@ class Literals:
         self.step_count += 1
         if type(step) is not dict or type(op := step.get("op")) is not str:
             return step
+        # A list of operands costs as much as a step for every few of them.
+        if type(listed := step.get("x")) is list:
+            self.step_count += len(listed) // OPERANDS_PER_STEP
         for name in _OPERANDS.get(op, ()):
             if (kind := literal_class(op, number := step.get(name))) is not None:
                 if (slot := self._slots.setdefault(repr(number), len(self.numbers))) == len(

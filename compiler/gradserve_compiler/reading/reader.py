@@ -18,7 +18,6 @@ from gradserve_core.operands import NON_FINITE
 from gradserve_core.steps.operands import Number, in_dtype
 
 LONGEST_NAME = 200
-MOST_JOINED = 1024
 _FUNCTION_LAYOUT = 'a map such as {"inputs": ["w"], "steps": [...], "outputs": ["loss"]}'
 
 
@@ -104,8 +103,8 @@ class Reader:
             elif kind == "operand":
                 given[key] = self._operand(key, value, self._literals.slot_of(op, value))
             elif kind == "operands":
-                if not (isinstance(value, list) and 0 < len(value) <= MOST_JOINED):
-                    raise wrong(key, f"a list of 1 to {MOST_JOINED:,} names", value)
+                if not isinstance(value, list) or not (value or parameters[key].default == ()):
+                    raise wrong(key, "a list of one name or more", value)
                 given[key] = [self._operand(key, each, None) for each in value]
             elif kind == "function":
                 given[key] = self._function(value)
@@ -115,7 +114,7 @@ class Reader:
         if not isinstance(given, dict) or given.keys() != {"inputs", "steps", "outputs"}:
             raise wrong("function", _FUNCTION_LAYOUT, given)
         for key in ("inputs", "outputs"):
-            if not isinstance(given[key], list) or not given[key]:
+            if not isinstance(given[key], list) or not (given[key] or key == "inputs"):
                 raise wrong(f"function.{key}", "a list of one name or more", given[key])
 
         def function(*x: Value) -> list[Value]:

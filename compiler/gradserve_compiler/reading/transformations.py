@@ -5,11 +5,13 @@ from typing import Protocol
 
 from gradserve_compiler.transforms import derivatives
 from gradserve_compiler.transforms import vmap as batching
+from gradserve_compiler.transforms.scan import loop
 from gradserve_compiler.transforms.simplify import forward_writes
-from gradserve_core.dtypes import TensorType, has_gradient
+from gradserve_core.checks import check_flag, check_integer
+from gradserve_core.dtypes import TensorType, has_gradient, promote
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.ir import Program, Value, constant, evaluate, trace
-from gradserve_core.ir.builder import check_room
+from gradserve_core.ir.builder import MOST_ELEMENTS, check_room
 from gradserve_core.steps.operands import Number, in_dtype
 
 # The passes of a derivative build at least this many equations for each one of the function.
@@ -78,6 +80,42 @@ def vmap(function: Function, x: Sequence[Value]) -> list[Value]:
     return evaluate(batch, [*x, *shared])
 
 
+def scan(
+    function: Function,
+    init: Sequence[Value] = (),
+    x: Sequence[Value] = (),
+    length: int | None = None,
+    reverse: bool = False,
+) -> list[Value]:
+    """Runs the function on the carries, which start as `init`, and on each row of x.
+
+    Its first outputs are the next carries. Gives the last carries, then its other outputs stacked.
+    """
+    lengths = {each.shape[0] if each.shape else -1 for each in x}
+    lengths |= set() if length is None else {check_integer("length", length)}
+    if len(lengths) != 1 or not 0 <= min(lengths) <= MOST_ELEMENTS:
+        raise InvalidArgumentError(
+            "`length`, or x's first axes, must give one number of turns", "x"
+        )
+
+    def turn(carried: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+        outputs = function(*carried, *row)
+        if len(outputs) < len(carried):
+            raise InvalidArgumentError("the function needs an output for each of init", "function")
+        for number, (old, new) in enumerate(zip(carried, outputs, strict=False)):
+            if old.shape != new.shape or promote(old.dtype, new.dtype) != old.dtype:
+                found = " becomes ".join(f"{each.dtype}{list(each.shape)}" for each in (old, new))
+                raise InvalidArgumentError(
+                    f"init[{number}] must keep its type, but {found}", "init"
+                )
+        kept = [in_dtype(new, old.dtype) for old, new in zip(carried, outputs, strict=False)]
+        return kept, list(outputs[len(carried) :])
+
+    first, tables = ([in_dtype(each, each.dtype) for each in given] for given in (init, x))
+    last, stacked = loop(turn, first, tables, min(lengths), check_flag("reverse", reverse))
+    return last + stacked
+
+
 def check_has_gradient(field: str, title: str, value: Value) -> None:
     if not has_gradient(value.dtype):
         raise InvalidArgumentError(f"{title} is {value.dtype} and has no gradient", field)
@@ -110,5 +148,5 @@ def _like(field: str, given: Sequence[Value], owners: Sequence[Value]) -> list[V
 
 
 STEPS: dict[str, Callable[..., list[Value]]] = {
-    step.__name__: step for step in (grad, vjp, jvp, jacobian, hessian, hvp, vmap)
+    step.__name__: step for step in (grad, vjp, jvp, jacobian, hessian, hvp, vmap, scan)
 }

@@ -1,13 +1,18 @@
 """Runs a schedule: a list of kernel calls, in which each buffer lives only as long as it must."""
 
-import itertools
+import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from gradserve_core.dtypes import DType, Shape, Tensor, TensorType
+from gradserve_core.errors import InvalidArgumentError
 from gradserve_kernels.runtime.job import GRANULE, Array, Culprit, Job, implementation
+
+# A spec with its launch plan takes as much memory as this many calls that share one.
+CALLS_PER_SPEC = 4
 
 
 class Backend(NamedTuple):
@@ -20,14 +25,22 @@ class Backend(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """A job whose tensors are buffers: each has a parameter, a buffer's name and a type."""
+    """A job whose tensors lie in named buffers.
+
+    Each tensor has a parameter, a buffer's name, a shape, a dtype and its first element's place.
+    These are plain tuples, which Python's garbage collector does not have to walk.
+    """
 
     family: str
     spec: Any
-    tensors: tuple[tuple[str, str, TensorType], ...]
+    tensors: tuple[tuple[str, str, Shape, DType, int], ...]
+    allocates: tuple[tuple[str, Shape, DType], ...]
     frees: tuple[str, ...]
     work: int
-    takes_literals: bool
+    # The places of its literals among the request's.
+    slots: tuple[int, ...]
+    # The step to name if the kernel finds a fault in the data.
+    step: Culprit | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +51,8 @@ class Schedule:
     outputs: Mapping[str, TensorType]
     # The most that is allocated at once, beside the inputs and the outputs.
     peak_bytes: int
-    serial: int = field(default_factory=itertools.count().__next__)
+    # It is random, since a schedule may be made in another process.
+    serial: int = field(default_factory=lambda: int.from_bytes(os.urandom(7)))
 
     @cached_property
     def work(self) -> int:
@@ -46,18 +60,24 @@ class Schedule:
 
     @cached_property
     def size(self) -> int:
-        """How many calls it lists, those in the bodies of loops included."""
-        return len(self.calls) + sum(loop.body.size for loop in self._loops)
+        """Its memory, in units of one call with a spec of its own. Loops' bodies are included."""
+        specs = len({id(call.spec) for call in self.calls})
+        return (
+            specs + len(self.calls) // CALLS_PER_SPEC + sum(loop.body.size for loop in self._loops)
+        )
 
     @cached_property
     def kernel_runs(self) -> int:
-        return len(self.calls) + sum(loop.turns * loop.body.kernel_runs for loop in self._loops)
+        return len(self.calls) + sum(
+            len(loop.turns) * (1 + loop.body.kernel_runs) for loop in self._loops
+        )
 
     @cached_property
     def cpu_workspace(self) -> int:
         sizes = [
             implementation(call.family, "cpu").workspace(
-                call.spec, **{parameter: seen_as for parameter, _, seen_as in call.tensors}
+                call.spec,
+                **{key: TensorType(shape, dtype) for key, _, shape, dtype, _ in call.tensors},
             )
             for call in self.calls
             if type(call.spec) is not Loop
@@ -72,21 +92,33 @@ class Schedule:
         self, backend: Backend, literals: Sequence[float], buffers: dict[str, Array]
     ) -> None:
         """`buffers` has the inputs and the outputs."""
-        for family, spec, tensors, frees, work, takes_literals in self.calls:
+        for family, spec, tensors, allocates, frees, work, slots, step in self.calls:
             is_loop = type(spec) is Loop
             backend.pace(0 if is_loop else work)
+            for name, shape, dtype in allocates:
+                buffers[name] = backend.empty(shape, dtype)
             arguments = {}
-            for parameter, name, (shape, dtype) in tensors:
-                if name not in buffers:
-                    buffers[name] = backend.empty(shape, dtype)
-                is_as_seen = buffers[name].shape == shape
-                arguments[parameter] = buffers[name] if is_as_seen else buffers[name].reshape(shape)
-            if is_loop:
-                spec.execute(backend, literals, arguments)
-            elif takes_literals:
-                implementation(family, backend.name).run(spec, literals=literals, **arguments)
-            else:
-                implementation(family, backend.name).run(spec, **arguments)
+            for parameter, name, shape, _, start in tensors:
+                if (array := buffers[name]).shape != shape:
+                    if (size := math.prod(shape)) != array.size:
+                        array = array.ravel()[start : start + size]
+                    array = array.reshape(shape)
+                arguments[parameter] = array
+            if slots:
+                arguments["literals"] = [literals[slot] for slot in slots]
+            try:
+                if is_loop:
+                    spec.execute(backend, literals, arguments)
+                else:
+                    implementation(family, backend.name).run(spec, **arguments)
+            except InvalidArgumentError as error:
+                if step is None:
+                    raise
+                raise InvalidArgumentError(
+                    f"{step.description}: {error.detail}", step.field
+                ) from error
+            # Nothing may hold a buffer that is freed, or the next one would not get its memory.
+            arguments = array = {}
             for name in frees:
                 del buffers[name]
 
@@ -99,7 +131,7 @@ class Loop(NamedTuple):
     """
 
     body: Schedule
-    turns: int
+    turns: range
     rows: Mapping[str, TensorType]
     carries: Mapping[str, str]
 
@@ -119,7 +151,9 @@ class Loop(NamedTuple):
         for output, carried in self.carries.items():
             own[carried] = backend.empty(*self.body.outputs[output])
             backend.copy(own[carried], tensors[carried])
-        for turn in range(self.turns):
+        row_work = sum(each.nbytes for each in own.values()) // 2
+        for turn in self.turns:
+            backend.pace(row_work)
             for name in self.rows:
                 backend.copy(own[name], tensors[name][turn, ...])
             self.body.execute(backend, literals, tensors | own)

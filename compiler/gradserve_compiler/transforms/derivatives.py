@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, compress
 
 from gradserve_compiler.transforms.jvp import jvp, tangent_type
-from gradserve_compiler.transforms.loops import map_rows, with_outputs
+from gradserve_compiler.transforms.maps import map_rows
 from gradserve_compiler.transforms.transpose import transpose
 from gradserve_compiler.transforms.zeros import keep_zeros_exact
 from gradserve_core.dtypes import TensorType, promote, tangent_dtype
@@ -34,7 +34,7 @@ def pull_back(
     out_grads: Sequence[Value | None],
 ) -> list[Value]:
     """The gradients of the arguments that vary. An output whose gradient is None adds nothing."""
-    program = with_outputs(program, list(map(bool, out_grads)))
+    program = program.with_outputs(list(map(bool, out_grads)))
     seeds = [conjugated(each) for each in _seeds(filter(None, out_grads), program.outputs)]
     found = _apply(_reverse(program, varies), arguments, seeds)
     pairs = zip(found, compress(arguments, varies), strict=True)

@@ -4,7 +4,6 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from gradserve_compiler.transforms.jvp import definition_of
-from gradserve_compiler.transforms.loops import MAP
 from gradserve_core.dtypes import MASK
 from gradserve_core.ir import Equation, Primitive, Program, Value, closed, evaluate
 from gradserve_core.primitives.index import SLICE, UPDATE, Window, take
@@ -15,9 +14,9 @@ def expand_definitions(program: Program, kept: Container[Primitive]) -> Program:
 
     def visit(equation: Equation, operands: list[Value]) -> Sequence[Value]:
         primitive, params = equation.primitive, equation.params
-        if primitive is MAP:
-            body = forward_writes(expand_definitions(params["body"], kept))
-            return MAP.bind(operands, {**params, "body": body})
+        if primitive.has_body:
+            body = expand_definitions(params["body"], kept)
+            return primitive.bind(operands, {**params, "body": body})
         if primitive in kept:
             return primitive.bind(operands, params)
         return evaluate(definition_of(equation, operands), operands, visit)

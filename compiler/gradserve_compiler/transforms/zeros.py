@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradserve_compiler.transforms.loops import MAP
+from gradserve_compiler.transforms.scan import dependents
 from gradserve_compiler.transforms.scatters import join_scatters
 from gradserve_compiler.transforms.transpose import linear_values
 from gradserve_core.dtypes import MASK, Shape
@@ -63,8 +63,9 @@ def keep_zeros_exact(program: Program, is_linear: Sequence[bool]) -> Program:
         primitive, params = equation.primitive, equation.params
         if not any(flags := [each in linear for each in equation.operands]):
             return primitive.bind(operands, params)
-        if primitive is MAP:
-            return MAP.bind(operands, {**params, "body": keep_zeros_exact(params["body"], flags)})
+        if primitive.has_body:
+            flags, _ = dependents(body := params["body"], flags, params.get("carries", 0))
+            return primitive.bind(operands, {**params, "body": keep_zeros_exact(body, flags)})
         described = list(map(describe, equation.operands, operands))
         if _scales(equation):
             result, found = _scaled(

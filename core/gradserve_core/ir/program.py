@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple, Protocol, cast
 
 from gradserve_core.dtypes import DType, Shape
@@ -116,6 +117,9 @@ class Program:
     inputs: tuple[Value, ...]
     equations: tuple[Equation, ...]
     outputs: tuple[Value, ...]
+
+    def with_outputs(self, is_kept: Sequence[bool]) -> "Program":
+        return Program(self.inputs, self.equations, tuple(compress(self.outputs, is_kept)))
 
 
 class Example(NamedTuple):

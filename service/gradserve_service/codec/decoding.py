@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from gradserve_compiler.long_programs import LONG_BYTES, LongSteps
 from gradserve_core.errors import InvalidArgumentError, MalformedBodyError, quote
 from gradserve_service.codec.encodings import Encoding, Json
 from gradserve_service.codec.fields import ABSENT, TENSOR_LAYOUT, UNREADABLE, FieldReader
@@ -28,6 +29,7 @@ class RequestDecoder:
         self._parameters = parameters = parameters_of(check)
         self._tensors = {name for name, each in parameters.items() if each.holds_tensors}
         self._required = {name for name, each in parameters.items() if each.required}
+        self._has_program = "inputs" in parameters
         fields = [(name, Raw, ABSENT) for name in parameters]
         self._envelope = msgspec.defstruct("Arguments", fields, forbid_unknown_fields=True)
 
@@ -42,6 +44,8 @@ class RequestDecoder:
                 raise InvalidArgumentError(f"{name} is required", name)
             if is_given and name in self._tensors:
                 tensors[name] = raw
+            elif name == "steps" and len(raw) > LONG_BYTES and self._has_program:
+                options[name] = LongSteps(memoryview(raw), isinstance(reader.encoding, Json))
             elif len(raw):
                 options[name] = reader.option(name, raw)
         return options, tensors

@@ -27,7 +27,7 @@ class Settings:
     max_host_bytes: int = _setting(0, "For bodies and replies. [default: a quarter of memory]")
     max_device_bytes: int = _setting(0, "For computing. [default: 80% of the GPU's free memory]")
     max_in_flight: int = _setting(256, "The most requests that are served or wait at once.")
-    max_steps: int = _setting(1024, "The most steps in a graph.")
+    max_steps: int = _setting(131072, "The most steps in a graph.")
     max_store_bytes: int = _setting(0, "For resident tensors. [default: half of the device's]")
     max_key_bytes: int = _setting(0, "One key's share of them. [default: an equal share]")
     max_key_refs: int = _setting(65536, "The most resident tensors of one key.")

@@ -5,11 +5,11 @@ once, after all derivatives have been taken. Only the server makes maps, so the 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeAlias
 
 from gradserve_compiler.transforms.jvp import jvp
+from gradserve_compiler.transforms.scan import SCAN, Values, loop
 from gradserve_compiler.transforms.transpose import transpose
 from gradserve_compiler.transforms.vmap import vmap
 from gradserve_core.dtypes import TensorType
@@ -21,6 +21,7 @@ from gradserve_core.ir import (
     Value,
     building,
     closed,
+    constant,
     equations_of,
     evaluate,
     trace,
@@ -77,7 +78,7 @@ def _transpose(
     """A stacked output's cotangent is mapped, and a shared operand's cotangent is a sum."""
     is_fixed, is_used = [not flag for flag in is_linear], list(map(bool, cotangents))
     return map_rows(
-        transpose(with_outputs(body, is_used), is_linear),
+        transpose(body.with_outputs(is_used), is_linear),
         [*compress(operands, is_fixed), *filter(None, cotangents)],
         count,
         (*compress(mapped, is_fixed), *(not flag for flag in compress(summed, is_used))),
@@ -102,10 +103,6 @@ def _batch(
     return [out if flag else moveaxis(out, 1, 0) for out, flag in zip(found, summed, strict=True)]
 
 
-def with_outputs(program: Program, is_kept: Sequence[bool]) -> Program:
-    return replace(program, outputs=tuple(compress(program.outputs, is_kept)))
-
-
 def _example() -> Example:
     with building():
         body = closed(lambda row, w: [exp(row * w), row * row * w], [floats(2), floats(2)])
@@ -125,18 +122,21 @@ MAP = Primitive(
 
 
 def split_into_blocks(program: Program, block_bytes: int) -> Program:
-    """Batches each map over as many rows as fit in that memory. If all do, no loop is left."""
-    if not any(equation.primitive is MAP for equation in program.equations):
+    """Batches each map over as many rows as fit in that memory. The blocks become a scan."""
+    if not any(equation.primitive.has_body for equation in program.equations):
         return program
     used = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}
 
     def visit(equation: Equation, operands: list[Value]) -> Sequence[Value]:
+        if equation.primitive is SCAN:
+            body = split_into_blocks(equation.params["body"], block_bytes)
+            return SCAN.bind(operands, {**equation.params, "body": body})
         if equation.primitive is not MAP:
             return equation.primitive.bind(operands, equation.params)
         body, count, mapped, summed = equation.params.values()
         is_used = [result in used for result in equation.results]
-        loop = _Loop(with_outputs(body, is_used), operands, mapped, block_bytes)
-        found = iter(loop.run(count, tuple(compress(summed, is_used))))
+        blocks = _Blocks(body.with_outputs(is_used), operands, mapped, block_bytes)
+        found = iter(blocks.run(count, tuple(compress(summed, is_used))))
         return [
             next(found) if flag else x for x, flag in zip(equation.results, is_used, strict=True)
         ]
@@ -144,7 +144,7 @@ def split_into_blocks(program: Program, block_bytes: int) -> Program:
     return closed(lambda *arguments: evaluate(program, arguments, visit), program.inputs)
 
 
-class _Loop:
+class _Blocks:
     """One map. What is the same for all rows is computed once, before the loop."""
 
     def __init__(
@@ -176,12 +176,18 @@ class _Loop:
             return evaluate(self._block(count, summed), [*self._rows, *self._shared])
         blocks, end = count // size, count - count % size
         rows = [reshape(x, (blocks, size, *x.shape[1:])) for x in self._cut(range(end))]
-        looped = map_rows(
-            self._block(size, summed), [*rows, *self._shared], blocks, self._mapped, summed
-        )
+        block, is_stacked = self._block(size, summed), [not flag for flag in summed]
+
+        def turn(so_far: Values, given: Values) -> tuple[Values, Values]:
+            outputs = evaluate(block, [*given, *self._shared])
+            terms = zip(so_far, compress(outputs, summed), strict=True)
+            return [a + b for a, b in terms], list(compress(outputs, is_stacked))
+
+        zeros = [constant(x.shape, x.dtype, 0) for x in compress(block.outputs, summed)]
+        sums, stacks = map(iter, loop(turn, zeros, rows, blocks))
         found = [
-            x if flag else reshape(x, (end, *x.shape[2:]))
-            for x, flag in zip(looped, summed, strict=True)
+            next(sums) if flag else reshape(x := next(stacks), (end, *x.shape[2:]))
+            for flag in summed
         ]
         if end == count:
             return found
@@ -215,7 +221,7 @@ def _peak_bytes(program: Program) -> int:
         for result in equation.results:
             total += held.setdefault(result, result.size * result.dtype.itemsize)
         params = equation.params
-        inner = params["count"] * _peak_bytes(params["body"]) if equation.primitive is MAP else 0
-        peak = max(peak, total + inner)
+        inner = _peak_bytes(params["body"]) if equation.primitive.has_body else 0
+        peak = max(peak, total + inner * (params["count"] if equation.primitive is MAP else 1))
         total -= sum(held.pop(x, 0) for x in equation.operands if last_use[x] is equation)
     return peak
