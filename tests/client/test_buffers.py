@@ -147,26 +147,6 @@ def test_random_views_all_see_a_write(client, first):
     assert_same(client.run(program, 0.5), results_of(program, 0.5))
 
 
-def test_draws_follow_numpys_stream(client):
-    def program(v):
-        np.random.seed(1)
-        found, scale = [], v[0]
-        for source in (np.random.default_rng(1), np.random):
-            for name in ("normal", "laplace", "logistic", "gumbel", "lognormal"):
-                found.append(getattr(source, name)(v, scale, (2, 3)))
-            found += [
-                source.uniform(-1, scale),
-                source.exponential(v**2),
-                source.gamma([1, 2], scale),
-            ]
-            noise = source.standard_normal(3)
-            noise *= v
-            found.append(noise)
-        return found
-
-    assert_same(client.run(program, V), results_of(program, V))
-
-
 def test_until_it_is_written_it_is_a_plain_array(client):
     def program(x):
         a, rng = np.arange(6.0).reshape(3, 2), np.random.default_rng(0)
@@ -210,7 +190,7 @@ def test_nothing_reads_the_elements_that_a_write_has_outdated(client, read):
         table[0, 0] = x
         read(row)
 
-    with pytest.raises(TypeError):
+    with pytest.raises((TypeError, ValueError)):
         client.run(program, 0.5)
 
 

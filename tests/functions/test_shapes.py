@@ -38,6 +38,23 @@ def following_writes(x):
     return views, copies
 
 
+def drawing(v):
+    np.random.seed(1)
+    found, scale = [], v[0] ** 2
+    for source in (np.random.default_rng(1), np.random):
+        for name in ("normal", "laplace", "logistic", "gumbel", "lognormal"):
+            found.append(getattr(source, name)(v, scale, (2, 3)))
+        found += [
+            source.uniform(-1, scale),
+            source.exponential(v**2),
+            source.gamma([1, 2], scale),
+        ]
+        noise = source.standard_normal(3)
+        noise *= v
+        found.append(noise)
+    return found
+
+
 def asking(x):
     assert np.result_type(x, 1j) == np.complex128
     assert (np.shape(x), np.ndim(x), np.size(x, 1), x.nbytes) == ((3, 4), 2, 4, 96)
@@ -210,6 +227,7 @@ CASES = {
         ),
         *(CUBE, S),
     ),
+    "draws from NumPy's stream": (drawing, Y[0, :3]),
     "questions": (asking, X),
 }
 

@@ -23,10 +23,6 @@ class ArrayMethods(Labelled):
     shape: Shape
     dtype: DType
 
-    __getitem__: Callable[[Any, Any], Any]
-    __setitem__: Callable[[Any, Any, Any], None]
-    copy: Callable[..., Any]
-
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -48,7 +44,7 @@ class ArrayMethods(Labelled):
             raise TypeError("a 0-d tensor has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self: Any) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
     all = _method(np.all)
@@ -102,7 +98,7 @@ class ArrayMethods(Labelled):
     def transpose(self: Any, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def fill(self, value: Any) -> None:
+    def fill(self: Any, value: Any) -> None:
         if np.ndim(value):
             raise ValueError(f".fill takes one number, not an array of shape {np.shape(value)}")
         self[...] = value

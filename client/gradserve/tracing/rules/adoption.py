@@ -49,7 +49,7 @@ def _stand_in(root: Traced, whole: Any, part: Any) -> Traced:
         return filled(part.shape, 0, part.dtype)
     offset = (part.ctypes.data - whole.ctypes.data) // part.itemsize
     strides = [stride // part.itemsize for stride in part.strides]
-    view = _sliced(root, offset, part.shape, strides)
+    view: Traced | None = _sliced(root, offset, part.shape, strides)
     if view is None:
         view = _gathered(root, offset, part.shape, strides)
     if not part.flags.writeable:

@@ -21,12 +21,12 @@ def _apply_along_axis(
     func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any
 ) -> Traced:
     """The function is traced once, and mapped over the lanes."""
-    axis = normalize_axis_index(axis, (x := lift(arr)).ndim)
+    x: Any = lift(arr)
+    axis = normalize_axis_index(axis, x.ndim)
     others = (*x.shape[:axis], *x.shape[axis + 1 :])
     if not (count := math.prod(others)):
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
-    moved: Any = np.moveaxis(x, axis, -1)
-    lanes = reshaped(moved, (count, x.shape[axis]))
+    lanes = reshaped(np.moveaxis(x, axis, -1), (count, x.shape[axis]))
     # The calls that the function makes are the user's own, so their labels are checked.
     active_trace().is_in_call = False
     lane = TensorType(lanes.shape[1:], x.dtype)
@@ -34,7 +34,7 @@ def _apply_along_axis(
     (out,) = body.outputs
     (found,) = body.apply("vmap", [lanes], [TensorType((count, *out.shape), out.dtype)])
     own = range(out.ndim)
-    result = reshaped(found, others + out.shape)
+    result: Any = reshaped(found, others + out.shape)
     return copied(np.moveaxis(result, [len(others) + n for n in own], [axis + n for n in own]))
 
 

@@ -64,7 +64,7 @@ def _is_by_columns(title: str, x: Traced, order: Any) -> bool:
     if order in ("A", "K") and not (is_contiguous(x) or len(_long(x.shape)) < 2):
         detail = f"{title} with order={order!r} depends on a memory order that a trace lacks"
         raise TraceError(f"{detail}; pass order='C' or order='F'")
-    return order == "F"
+    return bool(order == "F")
 
 
 @rule_for(np.reshape)
