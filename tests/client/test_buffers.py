@@ -71,6 +71,23 @@ def rows_chosen_by_data(v):
     return table, doubled, row, whole
 
 
+def through_flat(v):
+    a, b = np.eye(3), np.outer(v, v)
+    elements = a.flat
+    a.flat[1:3] = 7
+    a.flat[::4] = v[:2]
+    b.flat[::4] += 0.5
+    c = np.ones(3)
+    c @= b
+    return a, b, c, sum(elements), np.sum(a, 0, None, np.empty(3))
+
+
+def beside_a_series(v):
+    a = np.ones(3)
+    a[0] = v[0]
+    return (pd.Series(V) * a).std()
+
+
 def recurrence(v):
     var = np.empty(20)
     var[0] = v[0]
@@ -102,6 +119,8 @@ def inside_a_transformation(v):
         through_views,
         looked_up,
         rows_chosen_by_data,
+        through_flat,
+        beside_a_series,
         recurrence,
         truncated,
         inside_a_transformation,
@@ -180,7 +199,7 @@ def test_until_it_is_written_it_is_a_plain_array(client):
         lambda a: a.tolist(),
         lambda a: a.tobytes(),
         lambda a: float(a[2]),
-        lambda a: a.flat[0],
+        lambda a: float(a.flat[0]),
     ],
 )
 def test_nothing_reads_the_elements_that_a_write_has_outdated(client, read):
@@ -200,7 +219,7 @@ def test_nothing_reads_the_elements_that_a_write_has_outdated(client, read):
         numpy.asarray,
         lambda a: numpy.asarray(a[0])[1:],
         lambda a: pd.DataFrame(a, copy=False),
-        lambda a: a.flat,
+        lambda a: a.data,
         lambda a: a.view("i8"),
     ],
 )

@@ -63,7 +63,7 @@ def writing(x):
         (lambda x: np.delete(x, x.argmax()), "np.delete.*plain integers"),
         (lambda x: np.vectorize(math.exp)(x), "np.vectorize.*vmap"),
         (lambda x: np.linspace(0, x[0], x.argmax()), "np.linspace.*pass a plain value"),
-        (lambda x: x.flat, r"\.flat.*ravel"),
+        (lambda x: x.view("i8"), r"\.view.*astype"),
     ],
 )
 def test_a_refusal_names_the_call_and_the_cure(function, says):

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from gradserve.tracing import refusals
+from gradserve.tracing.flat import Flat
 from gradserve.tracing.methods import ArrayMethods
+from gradserve.tracing.signatures import title_of
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import (
     RULES,
@@ -23,7 +25,6 @@ from gradserve.tracing.values import (
     apply_function,
     apply_ufunc,
     holds_symbolic,
-    title_of,
 )
 from gradserve_core.errors import TraceError
 
@@ -121,6 +122,18 @@ class Buffer(np.ndarray[Any, Any]):
 
         return _run(implementation, arguments, options, writes=function in WRITING)
 
+    @property
+    def flat(self) -> Any:
+        return Flat(self) if Trace.active() else plain(self).flat
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
+    def __imatmul__(self, other: Any) -> Any:  # type: ignore[misc]
+        self[...] = self @ other
+        return self
+
     def __getitem__(self, index: Any) -> Any:
         if holds_symbolic(index):
             return apply("getitem", "indexing", (self, index), {})
@@ -161,6 +174,8 @@ def _operator(name: str, is_reflected: bool) -> Callable[..., Any]:
 
 def _attribute(name: str) -> property:
     def write(self: Buffer, value: Any) -> None:
+        if holds_symbolic(value):
+            raise TraceError(f"setting .{name} cannot be traced; write into x[...] instead")
         self.check_scope(f"setting .{name}")
         setattr(plain(self), name, value)
 
@@ -170,7 +185,7 @@ def _attribute(name: str) -> property:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
     setattr(Buffer, f"__{_name}__", _operator(_name, is_reflected=False))
     setattr(Buffer, f"__r{_name}__", _operator(_name, is_reflected=True))
-for _name in ("T", "mT", "real", "imag", "flat", "data", "ctypes"):
+for _name in ("T", "mT", "real", "imag", "data", "ctypes"):
     setattr(Buffer, _name, _attribute(_name))
 for _name in dir(np.ndarray):
     _is_public = _name[0] != "_" and _name not in ("resize", "setflags")

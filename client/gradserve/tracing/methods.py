@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradserve.tracing.flat import Flat
 from gradserve.tracing.labels import Labelled, method_options
 from gradserve_core.dtypes import DType, Shape
 
@@ -78,6 +79,7 @@ class ArrayMethods(Labelled):
 
     T: Any = property(np.transpose)
     mT: Any = property(np.matrix_transpose)  # noqa: N815
+    flat: Any = property(Flat)
     real: Any = property(np.real)
     imag: Any = property(np.imag)
 

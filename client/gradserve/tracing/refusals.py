@@ -29,6 +29,7 @@ _WAYS_ROUND = {
     ),
     r"np\.histogram\w*": "use np.searchsorted, and np.bincount with minlength",
     r".*\.linalg\.eig(vals)?": "for a symmetric matrix, use np.linalg.eigh or eigvalsh",
+    r"np\.piecewise": "use np.select or np.where",
     r"np\.polyfit": "use np.linalg.lstsq(np.vander(x, degree + 1), y)",
     r"np\.(poly1d|polynomial\b.*)": "use np.polyval, which takes the highest power first",
     r"np\.(vectorize|frompyfunc)": "call the function on whole arrays, or use gradserve.vmap",
@@ -73,7 +74,6 @@ _CURES = {
     "tolist": (".tolist()", "list(x) gives its rows as traced values"),
 }
 _ATTRIBUTES = {
-    "flat": "use .ravel(), or an array of indices",
     "resize": "use np.resize, which gives a new array",
     "view": "use .astype to convert it, or x[...] for a view",
 }

@@ -1,7 +1,7 @@
 """What stands in for an array while a function is traced."""
 
 from collections.abc import Callable
-from functools import cache, partial, partialmethod
+from functools import partial, partialmethod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from gradserve.tracing import refusals
 from gradserve.tracing.labels import labelled, labels_after
 from gradserve.tracing.methods import ArrayMethods
+from gradserve.tracing.signatures import title_of, with_out_named
 from gradserve.tracing.trace import Trace
 from gradserve_core.dtypes import MASK, DType, Shape
 from gradserve_core.errors import TraceError
@@ -202,16 +203,6 @@ def starts_as_array(value: object) -> bool:
     return value.is_array if isinstance(value, Symbolic) else not np.isscalar(value)
 
 
-@cache
-def title_of(function: Any) -> str:
-    """A NumPy function or a ufunc, as users spell it."""
-    name = function.__name__
-    if not isinstance(function, np.ufunc):
-        return f"{function.__module__}.{name}".replace("numpy", "np", 1)
-    # The client does not import SciPy, so the rules know its ufuncs by name.
-    return f"np.{name}" if getattr(np, name, None) is function else f"scipy.special.{name}"
-
-
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
     key: object = ufunc if (title := title_of(ufunc))[0] == "n" else title
     if method != "__call__":
@@ -233,6 +224,7 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
 
 
 def apply_function(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
+    arguments, options = with_out_named(key, arguments, options)
     others = {name: value for name, value in options.items() if name != "out"}
     result = apply(key, title, arguments, others)
     if (out := options.get("out")) is None:

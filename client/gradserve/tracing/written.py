@@ -17,6 +17,8 @@ class Written(Traced, np.ndarray[Any, Any]):  # type: ignore[misc]
     # These hide ndarray's own, which describe the elements that have been taken away.
     shape: Any = None
     dtype: Any = None
+    # pandas leaves a ufunc to an ndarray only if that outranks it.
+    __array_priority__: Any = 5000
 
     @staticmethod
     def replace(buffer: Any, traced: Traced) -> None:
