@@ -13,6 +13,7 @@ import scipy.special
 import gradserve.numpy as np
 from function_checks import assert_same, check_function, results_of
 from gradserve import TraceError, grad, vmap
+from gradserve.functions import scan
 from gradserve.tracing.capture import capture_run
 
 V = numpy.array([0.3, -1.2, 0.8])
@@ -244,7 +245,11 @@ def test_the_callers_arrays_are_never_written(client):
     assert client.run(np.dot, kept[0], returned) == 3
 
 
-@pytest.mark.parametrize("transformation", [grad, vmap])
+def scanning(function):
+    return lambda v: scan(lambda carry, x: (carry, function(x)), 0.0, v)
+
+
+@pytest.mark.parametrize("transformation", [grad, vmap, scanning])
 @pytest.mark.parametrize("make", [lambda v: np.zeros(3), np.zeros_like])
 @pytest.mark.parametrize("value", [lambda x: x.sum(), lambda x: 1.0])
 def test_a_write_from_inside_a_transformation_is_refused(client, transformation, make, value):
