@@ -124,7 +124,7 @@ class Buffer(np.ndarray[Any, Any]):
 
     @property
     def flat(self) -> Any:
-        return Flat(self) if Trace.active() else plain(self).flat
+        return Flat(self) if Trace.active() else plain(self).flat  # type: ignore[abstract]
 
     @flat.setter
     def flat(self, value: Any) -> None:

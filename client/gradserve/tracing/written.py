@@ -23,8 +23,8 @@ class Written(Traced, np.ndarray[Any, Any]):  # type: ignore[misc]
     @staticmethod
     def replace(buffer: Any, traced: Traced) -> None:
         # Compiled code reads any ndarray's memory directly, so it must find only refusals there.
-        gone: Any = [_Gone(traced)] * buffer.size
-        np.ndarray.__setstate__(buffer, (1, buffer.shape, np.dtype(object), False, gone))
+        state: Any = 1, buffer.shape, np.dtype(object), False, [_Gone(traced)] * buffer.size
+        np.ndarray.__setstate__(buffer, state)
         buffer.__class__ = Written
         Traced.__init__(buffer, traced.trace, traced.name, traced.shape, traced.dtype)
         buffer.traced, buffer.is_contiguous = traced, traced.is_contiguous

@@ -38,6 +38,9 @@ def adopt(buffer: Buffer, title: str) -> None:
     memory, buffers = buffer.claim(title)
     # With its axes in order of their strides, the array that owns the memory is in C order.
     whole = memory.owner.transpose(np.argsort(memory.owner.strides, stable=True)[::-1])
+    if buffer.size == whole.size and buffer.flags.c_contiguous:
+        # Later writes are likely to come the same way, and then they need no reshape.
+        whole = plain(buffer)
     root = copied(compacted(whole), "C")
     for each in buffers:
         Written.replace(each, _stand_in(root, whole, plain(each)))

@@ -43,7 +43,8 @@ def compacted(value: Any) -> Any:
     """A large plain array whose elements all have the same bits is made on the server."""
     if type(value) is not np.ndarray or value.size < FEWEST_ELEMENTS_SPARED:
         return value
-    if value.dtype not in NAMES or value.itemsize > 8:
+    # An argument is read-only. It is data, so its contents should not change the steps.
+    if value.dtype not in NAMES or value.itemsize > 8 or not value.flags.writeable:
         return value
     bits = value.view(f"u{value.itemsize}")
     is_uniform = bits.flat[0] == bits.flat[-1] and bits.min() == bits.max()
