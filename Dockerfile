@@ -26,8 +26,8 @@ HEALTHCHECK --interval=15s --timeout=5s --start-period=120s \
 ENTRYPOINT ["gradserve"]
 CMD ["serve"]
 
-# The CUDA runtime, its compiler and cuBLAS come as NVIDIA's wheels, which are a fraction of a CUDA
-# base image. The NVIDIA Container Toolkit mounts the driver.
+# The CUDA runtime, its compiler and its libraries come as NVIDIA's wheels, which are a fraction of
+# a CUDA base image. The NVIDIA Container Toolkit mounts the driver.
 FROM cpu AS with-cuda
 
 ARG CUDA=cuda13

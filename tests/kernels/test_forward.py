@@ -55,7 +55,18 @@ def test_scans(run, monoid, dtype):
         assert_close(found[:, ::step], exact, np.cumsum(np.abs(terms), 1) if is_sum else None)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_running_maxima(run, dtype):
+    rng = np.random.default_rng(0)
+    for number, (shape, _) in enumerate(regimes.cumprod_problems(dtype)):
+        x, step = (rng.normal(size=shape) * 1e6 - 3e6).astype(dtype), number % 2 or -1
+        x[0, shape[1] // 2] = np.nan if x.dtype.kind == "f" else 0
+        spec = scan.Scan("Maxima", Lanes(*shape), False, step < 0)
+        found = run(Job(scan.__name__, spec, {"x": x}, {"out": TensorType(shape, x.dtype)}))["out"]
+        np.testing.assert_array_equal(found[:, ::step], np.maximum.accumulate(x[:, ::step], 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128", "int64"])
 def test_linear_recurrences(run, dtype):
     rng = np.random.default_rng(0)
     for number, (shape, _) in enumerate(regimes.cumprod_problems(dtype)):

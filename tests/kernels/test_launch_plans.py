@@ -120,12 +120,9 @@ def family_of(kernel):
 @pytest.mark.parametrize("family", sorted({family_of(kernel) for kernel in ALL_KERNELS}))
 def test_kernels_compile(family, architecture):
     """All for the oldest GPU. Only ptx.cuh differs on later ones; 16-bit types use all of it."""
-    chosen = sorted(
-        kernel
-        for kernel in ALL_KERNELS
-        if family_of(kernel) == family
-        and (architecture == 75 or re.search("bfloat16|short|run_bytecode|gather", kernel.name))
-    )
+    chosen = sorted(kernel for kernel in ALL_KERNELS if family_of(kernel) == family)
+    if architecture != 75:
+        chosen = [each for each in chosen if re.search("bfloat16|short", each.name)] or chosen[:1]
     names = [kernel.name for kernel in chosen]
     text = source_text(chosen[0].source, chosen[0].prelude)
     # The first use loads NVRTC, which is not safe from several threads at once.
@@ -142,6 +139,8 @@ def test_plans_leave_room_for_the_structs_that_kernels_store():
         claims[scan.SOURCE].append((f"Products::Monoid<{dtype}>", cumprod.span_size(dtype)))
         if dtype in scan.RECURRENCE_DTYPES:
             claims[scan.SOURCE].append((f"Recurrence::Monoid<{dtype}>", cumprod.span_size(dtype)))
+        if dtype in scan.MAXIMA_DTYPES:
+            claims[scan.SOURCE].append((f"Maxima::Monoid<{dtype}>", cumprod.span_size(dtype)))
         for source, rules in {reduce.SOURCE: reduce.SUMMED_RULES, fold.SOURCE: fold.RULES}.items():
             for name in (name for name, dtypes in rules.items() if dtype in dtypes):
                 claims[source].append((f"Summary<{name}<{dtype}>>", summary_size(name, dtype)))

@@ -35,15 +35,15 @@ def rng(small_gpu):
     return np.random.default_rng(0)
 
 
-def test_these_tests_reach_every_kernel():
+def test_these_tests_reach_every_tiled_kernel():
     problems = [each for rule in RULES for each in regimes.reduction_problems(*rule)]
     for dtype in DTYPES:
         problems += regimes.cumprod_problems(dtype) + regimes.set_value_problems(dtype)
     problems += [each for fold in regimes.FOLDS for each in regimes.fold_problems(*fold)]
-    reached = (regimes.topk_kernels() | regimes.other_forward_kernels()).union(
+    reached = (regimes.topk_kernels() | regimes.scan_kernels()).union(
         *(found for _, found in problems)
     )
-    assert sorted(kernel.name for kernel in regimes.ALL_KERNELS ^ reached) == []
+    assert sorted(kernel.name for kernel in regimes.TILED_KERNELS ^ reached) == []
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

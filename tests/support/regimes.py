@@ -1,14 +1,13 @@
-"""Small problems that between them reach every kernel. Each comes with the kernels it reaches."""
+"""Small problems that between them reach every tiled kernel, each with those it reaches."""
 
 import itertools
+import re
 from functools import cache
 
 import numpy as np
 
 from accuracy import DTYPES
 from gradserve_core.indexing import index_lists
-from gradserve_kernels.elementwise import plan as pointwise_plan
-from gradserve_kernels.index.gather import plan as gather_plan
 from gradserve_kernels.index.set_value_backward import plan as set_value
 from gradserve_kernels.index.set_value_backward import set_value as check_set_value
 from gradserve_kernels.index.topk_backward import plan as topk
@@ -28,6 +27,12 @@ T4 = Limits(multiprocessors=40, block_threads=1024, block_depth=64, shared_bytes
 SMALL = H100._replace(multiprocessors=1)
 
 ALL_KERNELS = all_kernels()
+# These families choose among many kernels by layout. The others' own tests reach their few.
+TILED_KERNELS = {
+    each
+    for each in ALL_KERNELS
+    if re.search("reduce|scan|_backward", str(each.source.parts[-3:-1]))
+}
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33, 128, 257, 700, 1100, 2200, 4099, 8200, 20008]
 
 
@@ -153,12 +158,12 @@ def fold_problems(rule, dtype):
     return first_of_each([(shape, (1,)) for shape in shapes] + more, launches)
 
 
-def other_forward_kernels():
-    """Those of test_forward.py's scans, programs and topk."""
+def scan_kernels():
+    """Those of test_forward.py's scans."""
     found = set()
     for dtype in map(np.dtype, SCANNED):
-        found |= {*pointwise_plan.kernels_for(dtype), *gather_plan.kernels_for(dtype)}
         monoids = ["Sums", "Products", *["Recurrence"] * (dtype in scan_plan.RECURRENCE_DTYPES)]
+        monoids += ["Maxima"] * (dtype in scan_plan.MAXIMA_DTYPES)
         for (shape, _), monoid in itertools.product(cumprod_problems(dtype.name), monoids):
             plan = scan_plan.plan(Scan(monoid, Lanes(*shape), False, False), dtype, SMALL)
             found |= {launch.kernel for launch in cumprod_launches(plan)}
