@@ -244,3 +244,10 @@ def test_a_norms_second_derivative_is_right_where_its_squares_overflow(client):
     x, along = f4(3e25, 4e25), f4(25, 0)
     found = client.run(lambda x: jvp(jacobian(np.linalg.norm), (x,), (along,))[1], x)
     np.testing.assert_allclose(found, [3.2e-25, -2.4e-25], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_logsumexp_near_0_keeps_its_digits(client, dtype):
+    x = np.array([[0, -50], [0, 0], [-INF, -INF], [INF, 0]], dtype)
+    found = client.run(functions.logsumexp, x, 1)
+    np.testing.assert_allclose(found, [np.exp(-50), np.log(2), -INF, INF], 1e-6)

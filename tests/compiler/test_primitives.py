@@ -145,4 +145,6 @@ def test_an_elementwise_kernel_computes_its_records_function_at_the_edges(device
         (found,) = run(device, program, arrays)
     with np.errstate(all="ignore"):
         expected = primitive.function(*arrays)
-    np.testing.assert_allclose(found, expected, 8 * np.finfo(dtype).eps, 1e-37, strict=True)
+    # For the special functions, the errors of CUDA's library and of SciPy's add up.
+    ulps = 8 if primitive.is_common else 64
+    np.testing.assert_allclose(found, expected, ulps * np.finfo(dtype).eps, 1e-37, strict=True)

@@ -17,11 +17,12 @@ from gradserve_core.primitives.elementwise import (
     absolute,
     absorbing_multiply,
     convert,
+    equal,
     exp,
     in_double,
     keep,
     less,
-    log,
+    log1p,
     maximum,
     not_equal,
     power,
@@ -63,8 +64,11 @@ def _finite_maximum(x: Value, axes: Shape) -> Value:
 
 
 def _logsumexp(x: Value, axes: Shape) -> Value:
+    """The largest term, which is 1, stays out of the sum, so that it drowns none of the others."""
     top = _finite_maximum(x, axes)
-    return log(SUM(exp(x - top), axes=axes)) + top
+    is_top = equal(x, top)
+    ties = SUM(convert(is_top, x.dtype), axes=axes) - 1
+    return log1p(SUM(keep(exp(x - top), ~is_top), axes=axes) + ties) + top
 
 
 def _softmax(x: Value, axes: Shape) -> Value:
