@@ -7,7 +7,7 @@ import scipy.linalg
 
 from gradserve_compiler import running
 from gradserve_compiler.lowering import factorisations
-from gradserve_compiler.planner import compile_program
+from gradserve_compiler.plans import compile_program
 from gradserve_core.dtypes import TensorType
 from gradserve_core.ir import building, closed
 from gradserve_core.primitives.factors import factor_shapes

@@ -62,7 +62,7 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, 
     if isinstance(x, Symbolic):
         values = step("topk", {"x": lift(x)}, k=k, axis=axis, largest=largest)
         name = f"{values.name}.indices"
-        return values, Traced(values.trace, name, values.shape, np.dtype("i8"))
+        return values, Traced(values.recorder, name, values.shape, np.dtype("i8"))
     order = np.argsort(np.flip(x, axis) if largest else x, axis, stable=True)
     indices = np.take(length - 1 - np.flip(order, axis) if largest else order, np.arange(k), axis)
     return np.take_along_axis(np.asarray(x), indices, axis), indices

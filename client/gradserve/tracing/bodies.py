@@ -105,7 +105,7 @@ def as_seed(title: str, given: Any, owner: Traced) -> Traced:
 
 
 def _as_it_is(value: Traced) -> Traced:
-    return _like(value, value.trace, value.name)
+    return _like(value, value.recorder, value.name)
 
 
 def _like(model: Tensor, trace: Trace, name: str) -> Traced:

@@ -43,7 +43,7 @@ class Memory:
     """The array that owns some memory, and the buffers that are views of it."""
 
     def __init__(self, owner: Any, trace: Trace) -> None:
-        self.owner, self.trace, self.depth = owner, weakref.ref(trace), trace._depth
+        self.owner, self.trace, self.depth = owner, weakref.ref(trace), trace.depth
         self._buffers: list[weakref.ref[Buffer]] = []
         self._room = 16
 
@@ -87,7 +87,7 @@ class Buffer(np.ndarray[Any, Any]):
 
     def check_scope(self, title: str) -> None:
         trace, memory = Trace.active(), self._memory
-        if trace and memory and memory.depth < trace._depth and memory.trace() is trace:
+        if trace and memory and memory.depth < trace.depth and memory.trace() is trace:
             raise TraceError(refusals.outer_write(title))
 
     def claim(self, title: str) -> tuple[Memory, list["Buffer"]]:

@@ -7,10 +7,11 @@ import numpy as np
 
 # Importing the rules registers them.
 from gradserve.tracing import rules, trees  # noqa: F401
+from gradserve.tracing.buffers import plain
 from gradserve.tracing.labels import labels_of
 from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
-from gradserve.tracing.values import Symbolic, Traced, starts_as_array
+from gradserve.tracing.values import Symbolic, Traced, is_contiguous, starts_as_array
 from gradserve_core.dtypes import COMPLEX, FLOATS, NAMES, TensorType, has_gradient, widest
 from gradserve_core.errors import InvalidArgumentError, TraceError
 from gradserve_core.operands import as_arrays
@@ -151,8 +152,7 @@ def _call(
     except ValueError as error:
         # NumPy hides why it could not store a stand-in behind "setting an array element".
         if isinstance(error.__cause__, TraceError):
-            hint = "use np.stack, or np.zeros_like of a traced value"
-            raise TraceError(f"a NumPy array cannot hold traced values; {hint}") from error
+            raise TraceError(error.__cause__.detail) from error
         raise
 
 
@@ -164,11 +164,14 @@ def _results(tree: Any, is_sent: Sequence[bool] | None) -> Results:
         if isinstance(leaf, Symbolic) or (is_sent and is_sent[at] and trees.is_tensor(leaf)):
             out = lift(leaf)
             leaves[at] = Output(out.name, TensorType(out.shape, out.dtype))
+        else:
+            leaves[at] = plain(leaf)
     return Results(leaves, structure)
 
 
 def _with_stand_ins(trace: Trace, tree: Any) -> Any:
     leaves, structure = trees.flatten(tree)
+    leaves = plain(leaves)
     if not any(map(_is_stood_in, leaves)):
         return tree
     return structure.unflatten([_stand_in(trace, x) if _is_stood_in(x) else x for x in leaves])
@@ -186,7 +189,7 @@ def _stand_in(trace: Trace, leaf: Any) -> Traced:
         return lift(leaf)
     tensor = keeping_symbolic(leaf)
     found = Traced(trace, trace.argument(tensor), tensor.shape, tensor.dtype)
-    found.is_weak = type(leaf) is float
+    found.is_weak, found.is_contiguous = type(leaf) is float, is_contiguous(leaf)
     return found.as_array(starts_as_array(leaf))
 
 
@@ -202,7 +205,7 @@ class _NamedRows(Traced):
 
     def __getattribute__(self, name: str) -> Any:
         fields, place = object.__getattribute__(self, "__dict__").get("_tuple", ((), 0))
-        if name in fields and name not in ("name", "shape", "dtype", "trace"):
+        if name in fields and name not in ("name", "shape", "dtype", "recorder"):
             raise _FieldUsed(place)
         return super().__getattribute__(name)
 
@@ -211,6 +214,7 @@ def _stand_in_for(trace: Trace, leaf: Any, tensor: Any, place: int) -> Traced:
     kind = _NamedRows if hasattr(leaf, "_fields") else Traced
     found = kind(trace, trace.input(tensor), tensor.shape, tensor.dtype)
     found.is_array, found.labels = starts_as_array(leaf), labels_of(leaf)
+    found.is_contiguous = is_contiguous(leaf)
     if kind is _NamedRows:
         vars(found)["_tuple"] = (*leaf._fields, "_replace", "_asdict"), place
     return found
@@ -249,6 +253,8 @@ def _differentiable(place: int, value: Any, lender: Any) -> Any:
         # The usual case, for which the checks below would take a tenth of a whole call.
         return np.array(value, lender.dtype)
     name = f"argument {place}"
+    # This names the column of a table that is not all numbers.
+    labels_of(value)
     found = as_arrays({"lender": lender, name: value}, keeping_symbolic)[name]
     if not has_gradient(found.dtype):
         detail = f"{name} is {found.dtype} and has no gradient; give it a floating dtype"

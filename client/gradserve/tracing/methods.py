@@ -74,7 +74,7 @@ class ArrayMethods(Labelled):
     sum = _method(np.sum)
     swapaxes = _method(np.swapaxes)
     take = _method(np.take)
-    trace: Any = _method(np.trace)
+    trace = _method(np.trace)
     var = _method(np.var)
 
     T: Any = property(np.transpose)

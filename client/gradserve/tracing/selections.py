@@ -35,7 +35,7 @@ class Masking(NamedTuple):
 
     def matches(self, other: "Masking") -> bool:
         return self.after == other.after and _are_equal(
-            self.mask.trace, self.mask.name, other.mask.name, COMPARED_DEPTH
+            self.mask.recorder, self.mask.name, other.mask.name, COMPARED_DEPTH
         )
 
     def spread(self, value: Any) -> Any:
@@ -71,7 +71,7 @@ class Selection(Traced):
 
     def __init__(self, everywhere: Traced, masking: Masking) -> None:
         own = {"everywhere": everywhere, "masking": masking}
-        vars(self).update(own, trace=everywhere.trace, dtype=everywhere.dtype)
+        vars(self).update(own, recorder=everywhere.recorder, dtype=everywhere.dtype)
 
     shape: Any = property(refuse_reading)
     name: Any = property(refuse_reading)

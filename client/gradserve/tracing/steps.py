@@ -42,7 +42,7 @@ def lift(value: Any) -> Traced:
     """Anything that is not traced yet becomes an input."""
     trace = active_trace()
     if isinstance(value, Traced):
-        if value.trace is not trace:
+        if value.recorder is not trace:
             raise TraceError(f"{value!r} is left over from another call; do not keep traced values")
         return value
     tensor: Any = value if isinstance(value, Symbolic) else _array(value)
@@ -121,7 +121,7 @@ def _is_scalar_of(value: Any, dtype: DType) -> bool:
 def _is_ready(value: Any) -> bool:
     """Whether it is an operand as it stands. That is usual, and saves a third of a step's time."""
     if type(value) is Traced:
-        return not value.is_weak and value.trace is Trace.active()
+        return not value.is_weak and value.recorder is Trace.active()
     return type(value) is float or (type(value) is int and abs(value) < 2**63)
 
 

@@ -38,7 +38,7 @@ class Trace:
 
     def __init__(self, unchanging: Iterable[object]) -> None:
         self._unchanging = {id(each): each for each in unchanging}
-        self._outermost, self._depth = Scope(0), 0
+        self._outermost, self.depth = Scope(0), 0
         self._scopes: dict[str, Scope] = {}
         self._inputs: dict[str, Any] = {}
         # Each handle or unchanging array is kept, so that its id stays its own.
@@ -64,12 +64,12 @@ class Trace:
 
     @contextmanager
     def inner_scope(self) -> Iterator[Scope]:
-        self._depth += 1
-        scope = Scope(self._depth)
+        self.depth += 1
+        scope = Scope(self.depth)
         try:
             yield scope
         finally:
-            self._depth, scope.is_open = self._depth - 1, False
+            self.depth, scope.is_open = self.depth - 1, False
 
     def new_name(self, stem: str, scope: Scope) -> str:
         self._scopes[name := f"{stem}{len(self._scopes)}"] = scope

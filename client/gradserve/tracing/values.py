@@ -111,7 +111,8 @@ class View(NamedTuple):
 class Traced(Symbolic):
     """A weak one stands for a Python float, and adopts its partner's dtype as that would."""
 
-    trace: Trace
+    # It is not named `trace`, since arrays have a method of that name.
+    recorder: Trace
     _name: str
     _parent_name: str
     origin: View | None = None
@@ -122,7 +123,7 @@ class Traced(Symbolic):
     depth: int
 
     def __init__(self, trace: Trace, name: str, shape: Shape, dtype: DType) -> None:
-        vars(self).update(trace=trace, _name=name, shape=shape, dtype=dtype, depth=trace._depth)
+        vars(self).update(recorder=trace, _name=name, shape=shape, dtype=dtype, depth=trace.depth)
 
     @property
     def name(self) -> str:

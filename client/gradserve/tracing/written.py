@@ -26,7 +26,7 @@ class Written(Traced, np.ndarray[Any, Any]):  # type: ignore[misc]
         state: Any = 1, buffer.shape, np.dtype(object), False, [_Gone(traced)] * buffer.size
         np.ndarray.__setstate__(buffer, state)
         buffer.__class__ = Written
-        Traced.__init__(buffer, traced.trace, traced.name, traced.shape, traced.dtype)
+        Traced.__init__(buffer, traced.recorder, traced.name, traced.shape, traced.dtype)
         buffer.traced, buffer.is_contiguous = traced, traced.is_contiguous
         buffer.as_array().viewing(View(traced, lambda x: x, lambda x, new: new))
 

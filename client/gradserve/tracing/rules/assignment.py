@@ -46,7 +46,7 @@ def _overwrite(out: Any, result: Traced, title: str, broadcasts: bool = False) -
     if root.is_constant:
         detail = f"{title} cannot write into a view of a handle or of a plain array"
         raise TraceError(f"{detail}; use .copy()")
-    if root.depth < active_trace()._depth:
+    if root.depth < active_trace().depth:
         raise TraceError(refusals.outer_write(title))
     root.overwrite(written)
     return target

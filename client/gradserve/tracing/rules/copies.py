@@ -11,7 +11,7 @@ from gradserve.tracing.values import Traced, is_contiguous, is_scalar
 @rule_for(np.positive)
 def _same(x: Any) -> Traced:
     x = lift(x)
-    return weak_if_all_are(Traced(x.trace, x.name, x.shape, x.dtype), [x])
+    return weak_if_all_are(Traced(x.recorder, x.name, x.shape, x.dtype), [x])
 
 
 def laid_out(result: Traced, order: Any, model: Any) -> Traced:
@@ -37,7 +37,7 @@ def check_cast(given: Any, wanted: Any, casting: Any) -> None:
 @rule_for(np.copy)
 def copied(a: Any, order: Any = "K", subok: bool = False) -> Traced:
     x = lift(a)
-    return laid_out(Traced(x.trace, x.name, x.shape, x.dtype).as_array(), order, a)
+    return laid_out(Traced(x.recorder, x.name, x.shape, x.dtype).as_array(), order, a)
 
 
 @rule_for("copy")

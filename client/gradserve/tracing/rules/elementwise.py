@@ -152,7 +152,7 @@ def _modf(x: Any) -> tuple[Any, Any]:
 def _frexp(x: Any) -> tuple[Traced, Traced]:
     mantissa = step("frexp", {"x": lift(x)})
     name = f"{mantissa.name}.exponent"
-    return mantissa, Traced(mantissa.trace, name, mantissa.shape, np.dtype("i4"))
+    return mantissa, Traced(mantissa.recorder, name, mantissa.shape, np.dtype("i4"))
 
 
 def _ldexp(x: Any, y: Any) -> Traced:

@@ -32,7 +32,7 @@ def results(op: str, x: Traced, *fields: str, **options: Any) -> list[Traced]:
     """Those of a step with several. `fields` names all but the first."""
     first, types = step(op, {"x": x}, **options), result_types(op, {"x": x}, options)
     pairs = zip(fields, types[1:], strict=True)
-    return [first, *(Traced(x.trace, f"{first.name}.{field}", *each) for field, each in pairs)]
+    return [first, *(Traced(x.recorder, f"{first.name}.{field}", *each) for field, each in pairs)]
 
 
 def floating_dtype(*values: Traced) -> DType:

@@ -16,7 +16,7 @@ from gradserve_core.errors import TraceError
 def reshaped(x: Traced, shape: Sequence[int]) -> Traced:
     """Unlike np.reshape's result, this is no view, so the caller may write to it."""
     if tuple(shape) == x.shape:
-        return Traced(x.trace, x.name, x.shape, x.dtype)
+        return Traced(x.recorder, x.name, x.shape, x.dtype)
     return step("reshape", {"x": x}, shape=tuple(shape))
 
 
