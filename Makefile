@@ -10,7 +10,7 @@ CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 TEST_CUDA = $(or $(CUDA),$(if $(filter Darwin,$(shell uname)),,cuda13))
 extras = $(addprefix $(VENV)/has-,$(1))
 
-.PHONY: serve test test-frameworks test-cluster test-oldest lint openapi benchmark
+.PHONY: serve test test-frameworks test-cluster test-oldest lint generate openapi benchmark
 .NOTPARALLEL:
 
 serve: $(call extras,server $(CUDA))
@@ -40,8 +40,12 @@ lint: $(call extras,server lint)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-openapi: $(call extras,server)
+# The OpenAPI spec, and the manual's tables of functions and of steps.
+generate: $(call extras,server)
 	$(BIN)/python openapi/generate.py
+	$(BIN)/python docs/generate.py
+
+openapi: generate
 
 benchmark: $(call extras,server test frameworks $(CUDA))
 	$(if $(CUDA),$(BIN)/pip install --quiet 'jax[$(CUDA)]')

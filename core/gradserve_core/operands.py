@@ -71,6 +71,8 @@ def _typed(field: str, value: object, to_array: Callable[[Any], Any]) -> NDArray
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"{field} cannot be read as an array: {error}", field) from error
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        if type(value).__name__ in ("Series", "DataFrame") and (fault := fault_of_table(value)):
+            raise InvalidArgumentError(f"in {field}, {fault}", field)
         detail = f"{field} must be an array, a list or a number, not {type(value).__name__}"
         raise InvalidArgumentError(detail, field)
     if not array.dtype.isnative:
@@ -79,6 +81,17 @@ def _typed(field: str, value: object, to_array: Callable[[Any], Any]) -> NDArray
         raise unsupported_dtype(field, array.dtype.name)
     check_shape(field, array.shape)
     return array
+
+
+def fault_of_table(table: Any) -> str | None:
+    """Names the column of a Series or a DataFrame for which NumPy would make it of objects."""
+    columns = list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
+    odd = [x for x in columns if not (isinstance(x[1], np.dtype) and x[1].kind in "iufc")]
+    if not odd or np.asarray(table).dtype.kind in "biufc":
+        return None
+    name, dtype = min(odd, key=lambda column: column[1] == np.bool_)
+    detail = f"column {name!r} has dtype {dtype}, so NumPy cannot read the table as numbers"
+    return f"{detail}; drop that column, or convert with .to_numpy(float, na_value=np.nan)"
 
 
 def _numbers(field: str, value: object) -> NDArray[Any]:

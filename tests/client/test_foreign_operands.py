@@ -109,3 +109,9 @@ def test_numpys_rarer_rules(client, function):
     expected, found = np.asarray(function(x := W.astype("f4"))), client.run(function, x)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(found * 1.0, expected * 1.0, 1e-3 if found.itemsize == 2 else 1e-6)
+
+
+def test_a_table_that_is_put_names_its_nullable_column(client):
+    table = pd.DataFrame({"age": [1.0, 2], "claims": pd.array([1, None], "Int64")})
+    with pytest.raises(gradserve.InvalidArgumentError, match=r"'claims' has dtype Int64.*na_value"):
+        client.put(table)

@@ -184,7 +184,7 @@ def into_an_array(x):
 
 
 def into_a_view(x):
-    flat = (2 * x).ravel()
+    flat = (2 * x.T).ravel()
     flat += 1
 
 
@@ -195,28 +195,21 @@ def into_an_element(x):
 @pytest.mark.parametrize(
     ("function", "says"),
     [
-        (np.sin, "np.sin cannot be traced"),
-        (np.linalg.det, "np.linalg.det cannot"),
-        (lambda x: np.add.reduce(x), "np.add.reduce"),
+        (np.linalg.eigvals, "np.linalg.eigvals cannot.*eigvalsh"),
+        (lambda x: np.subtract.reduce(x), "np.subtract.reduce"),
         (lambda x: x if x.sum() > 0 else -x, "branch.*np.where"),
         (lambda x: math.exp(x.sum()), "math module"),
-        (lambda x: np.array([x.sum()]), "np.stack"),
-        (lambda x: np.sum(x, where=X > 0), "np.sum .*'where'"),
-        (lambda x: np.add(x, x, dtype="f4"), "np.add .*'dtype'"),
-        (lambda x: x.argmax(), r"\.argmax"),
-        (lambda x: x.reshape(-1, order="F"), "C order"),
+        (lambda x: np.array([x.sum()]), "import gradserve.numpy"),
         (lambda x: x[x > 0], "mask.*np.where"),
-        (lambda x: x[[0, 1]], "index array"),
-        (lambda x: np.linalg.norm(x, 2), "ord=2"),
         (lambda x: (x.sum(), x), "one tensor"),
         (lambda x: x, "must be 0-d"),
         (into_an_array, "into a NumPy array"),
         (into_a_view, "view"),
-        (into_an_element, "np.stack"),
+        (into_an_element, "import gradserve.numpy"),
         (lambda x: np.add(total := np.zeros(()), x.sum(), out=total), "into a NumPy array"),
         (lambda x: setattr(x, "shape", (4, 3)), r"setting \.shape"),
         (lambda x: setattr(x, "flat", 0), r"setting \.flat"),
-        (lambda x: Y.dot(x.T), "@ for X.dot"),
+        (lambda x: Y.dot(x.T), "write Y @"),
         (lambda x: round(x.sum()), "round"),
         (lambda x: x.astype("i8") + 2**63, "over 63 bits"),
     ],

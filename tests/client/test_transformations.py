@@ -323,3 +323,11 @@ def test_misuse_is_named(function, says):
 def test_outside_a_traced_function_the_error_shows_client_run(call):
     with pytest.raises(gradserve.TraceError, match=r"client\.run\("):
         call()
+
+
+def test_a_mask_among_runs_arguments_can_select_and_be_looked_up(client):
+    x, mask, places = np.array([1.0, 2, 3]), np.array([True, False, True]), np.array([1, 2])
+    found = client.run(
+        lambda x, mask, at: (grad(lambda x: x[mask].prod())(x), mask[at]), x, mask, places
+    )
+    assert [each.tolist() for each in found] == [[3, 0, 1], [False, True]]

@@ -175,7 +175,7 @@ def test_a_bad_step_is_named_even_if_nothing_needs_it(http, bad, field, says):
 @pytest.mark.parametrize(
     ("changes", "field", "says"),
     [
-        ({"output": "mask"}, "output", "bool and has no gradient"),
+        ({"output": "mask", "wrt": ["x"]}, "output", "bool and has no gradient"),
         ({"output": "y"}, "output", "no input"),
         ({"wrt": ["x"]}, "out_grad", "required"),
         ({"wrt": ["x"], "out_grad": [1]}, "out_grad", "[2, 3]"),

@@ -7,8 +7,7 @@ import scipy.stats
 
 from function_checks import check_function
 from gradserve import InvalidArgumentError, grad, vmap
-from gradserve.functions.elementwise import relu, stop_gradient
-from gradserve.functions.random import normal, uniform
+from gradserve.functions import normal, relu, stop_gradient, uniform
 from gradserve.tracing.values import Traced
 from gradserve_core.primitives.elementwise_random import philox
 

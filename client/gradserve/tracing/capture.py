@@ -7,12 +7,12 @@ import numpy as np
 
 # Importing the rules registers them.
 from gradserve.tracing import rules, trees  # noqa: F401
-from gradserve.tracing.buffers import plain
+from gradserve.tracing.buffers import buffered, plain
 from gradserve.tracing.labels import labels_of
 from gradserve.tracing.steps import lift
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Symbolic, Traced, is_contiguous, starts_as_array
-from gradserve_core.dtypes import COMPLEX, FLOATS, NAMES, TensorType, has_gradient, widest
+from gradserve_core.dtypes import COMPLEX, FLOATS, MASK, NAMES, TensorType, has_gradient, widest
 from gradserve_core.errors import InvalidArgumentError, TraceError
 from gradserve_core.operands import as_arrays
 
@@ -184,10 +184,13 @@ def _is_stood_in(leaf: object) -> bool:
     return type(leaf) is float or isinstance(leaf, Symbolic)
 
 
-def _stand_in(trace: Trace, leaf: Any) -> Traced:
+def _stand_in(trace: Trace, leaf: Any) -> Any:
     if isinstance(leaf, Traced):
         return lift(leaf)
     tensor = keeping_symbolic(leaf)
+    if isinstance(tensor, np.ndarray) and tensor.dtype == MASK:
+        # A mask keeps its elements, since the shape of `x[mask]` depends on them.
+        return buffered(tensor.copy())
     found = Traced(trace, trace.argument(tensor), tensor.shape, tensor.dtype)
     found.is_weak, found.is_contiguous = type(leaf) is float, is_contiguous(leaf)
     return found.as_array(starts_as_array(leaf))

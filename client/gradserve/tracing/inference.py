@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gradserve_core.dtypes import TensorType
+from gradserve_core.dtypes import Shape, TensorType
 from gradserve_core.ir import Value, building
 from gradserve_core.options import pack_options
 from gradserve_core.steps import STEPS
@@ -17,6 +17,8 @@ def result_types(
     op: str, operands: Mapping[str, Any], options: Mapping[str, Any]
 ) -> list[TensorType]:
     """An operand is a number, anything with a shape and a dtype, or a list of the latter."""
+    if "starts" in options:
+        options = _at_the_origin(operands["x"].shape, options)
     packed = pack_options(options) if options else b"\x80"
     key = (op, packed, *operands, *[_key(op, each) for each in operands.values()])
     if not (found := _entry(key)):
@@ -26,6 +28,13 @@ def result_types(
         listed = [results] if isinstance(results, Value) else results
         found[:] = [TensorType(each.shape, each.dtype) for each in listed]
     return found
+
+
+def _at_the_origin(shape: Shape, lists: Mapping[str, Any]) -> dict[str, Any]:
+    """A slice of the same size, so that a loop's slices share one entry of the cache."""
+    bounds = zip(lists["axes"], lists["starts"], lists["ends"], lists.get("steps", ()), strict=True)
+    ends = [len(range(shape[axis])[start:end:step]) for axis, start, end, step in bounds]
+    return {**lists, "starts": [0] * len(ends), "ends": ends, "steps": None}
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from gradserve_core.errors import TraceError
+from gradserve_core.operands import fault_of_table
 
 # NumPy hands these to pandas's own methods. Its other functions convert to plain arrays first.
 _REDUCING: set[object] = {np.sum, np.mean, np.prod, np.max, np.min, np.amax, np.amin, np.var}
@@ -50,14 +51,8 @@ def labels_of(value: object) -> Labels | None:
 
 
 def check_numbers(value: Any) -> None:
-    """Names the column of a Series or a DataFrame for which NumPy would make it of objects."""
-    columns = list(value.dtypes.items()) if value.ndim == 2 else [(value.name, value.dtype)]
-    odd = [x for x in columns if not (isinstance(x[1], np.dtype) and x[1].kind in "iufc")]
-    if odd and np.asarray(value).dtype.kind not in "biufc":
-        name, dtype = min(odd, key=lambda column: column[1] == np.bool_)
-        detail = f"column {name!r} has dtype {dtype}, so NumPy cannot read the table as numbers"
-        cure = "drop that column, or convert with .to_numpy(float, na_value=np.nan)"
-        raise TraceError(f"{detail}; {cure}")
+    if fault := fault_of_table(value):
+        raise TraceError(fault)
 
 
 def labels_after(

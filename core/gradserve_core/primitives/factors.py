@@ -11,8 +11,10 @@ from itertools import accumulate
 from gradserve_core.dtypes import Shape, TensorType
 from gradserve_core.errors import TooLargeError
 from gradserve_core.ir import Example, Primitive, Value
+from gradserve_core.primitives.elementwise import absolute, equal, keep, select
 from gradserve_core.primitives.linalg import FUSED_PER_UNIT
-from gradserve_core.primitives.matrices import entries
+from gradserve_core.primitives.matrices import entries, last_axes
+from gradserve_core.primitives.reduce import SUM
 from gradserve_core.primitives.rules import batch_lanes, flat, floats
 from gradserve_core.primitives.shape import reshape
 
@@ -43,14 +45,24 @@ def factor_shapes(method: str, m: int, n: int) -> dict[str, Shape]:
 
 
 def factors(a: Value, method: str) -> dict[str, Value]:
-    """By name. All have a's dtype, which is float64 or complex128."""
+    """By name. All have a's dtype, which is float64 or complex128.
+
+    A matrix that is not finite has factors of NaN. The libraries get zeros in its place, since they
+    might hang on it or lose the NaN.
+    """
     check_factorable(method, *a.shape[-2:])
-    packed, shapes = FACTORS(a, method=method), factor_shapes(method, *a.shape[-2:])
-    starts = accumulate(map(math.prod, shapes.values()), initial=0)
-    return {
-        name: reshape(entries(packed, range(at, at + math.prod(shape))), a.shape[:-2] + shape)
-        for (name, shape), at in zip(shapes.items(), starts, strict=False)
-    }
+    is_finite = equal(SUM(absolute(a * 0), axes=last_axes(a, 2)), 0)
+    packed, shapes = (
+        FACTORS(keep(a, is_finite), method=method),
+        factor_shapes(method, *a.shape[-2:]),
+    )
+    starts, found = accumulate(map(math.prod, shapes.values()), initial=0), {}
+    for (name, shape), at in zip(shapes.items(), starts, strict=False):
+        part = entries(packed, range(at, at + math.prod(shape)))
+        if name != "pivots":
+            part = select(reshape(is_finite, is_finite.shape[:-1]), part, math.nan)
+        found[name] = reshape(part, a.shape[:-2] + shape)
+    return found
 
 
 def factoring_cost(a: Value, *others: Value, **params: object) -> int:

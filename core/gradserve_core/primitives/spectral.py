@@ -74,36 +74,22 @@ def _phase_change(vectors: Value, tangents: Value) -> Value:
     return imaginary_part(_leading(vectors, tangents)) / _leading(vectors, vectors)
 
 
-def _is_finite(a: Value) -> Value:
-    """For each matrix. The libraries get zeros in place of any other, on which they might hang."""
-    return equal(SUM(absolute(a * 0), axes=last_axes(a, 2)), 0)
-
-
-def _or_nan(is_finite: Value, found: Value, part: str) -> Value:
-    if part == "values":
-        return select(reshape(is_finite, is_finite.shape[:-1]), real_part(found), math.nan)
-    return select(is_finite, found, math.nan)
-
-
 def _eigh(a: Value, part: str) -> Value:
-    is_finite = _is_finite(full := hermitian(a))
-    found = factors(keep(full, is_finite), "eigh")[part]
-    if part == "vectors":
-        found = found * conjugated(sign(_leading(found, found)))
-    return _or_nan(is_finite, found, part)
+    found = factors(hermitian(a), "eigh")[part]
+    if part == "values":
+        return real_part(found)
+    return found * conjugated(sign(_leading(found, found)))
 
 
 def _svd(a: Value, part: str) -> Value:
     """A tall matrix has the singular values of its R."""
-    is_finite = _is_finite(a)
-    a = keep(a, is_finite)
     tall = factors(a, "qr") if a.shape[-2] > a.shape[-1] else None
     square = factors(tall["r"] if tall else a, "svd")
     if part == "values":
-        return _or_nan(is_finite, square["values"], part)
+        return real_part(square["values"])
     v = adjoint(square["vh"])
     found = (v if part == "v" else square["u"]) * conjugated(sign(_leading(v, v)))
-    return _or_nan(is_finite, matmul(tall["q"], found) if tall and part == "u" else found, part)
+    return matmul(tall["q"], found) if tall and part == "u" else found
 
 
 def _reciprocal(x: Value, exists: Value, like: Value) -> Value:

@@ -132,7 +132,7 @@ def _spread(
         raise ValueError("ddof and correction cannot both be given")
     x, ddof = _given(a, dtype, out), ddof if correction is None else correction
     if where is True and mean is None:
-        return reduction(op, x, axis, keepdims, ddof=ddof)
+        return reduction(op, x, axis, keepdims, ddof=float(ddof))
     mask, wide = _mask(x, where), widened(x)
     if mean is None:
         # The mean is rounded, so that of what a rough mean leaves is taken off too.

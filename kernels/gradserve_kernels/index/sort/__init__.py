@@ -13,5 +13,5 @@ def scratch_bytes(rows: int, length: int) -> int:
     if length <= TILE:
         return 0
     # CuPy sorts rows as (row, value) pairs with their positions, and merges through a second copy.
-    # A row of several pieces is merged through two copies of its values and one of its order.
-    return 64 * min(rows * length, LARGEST_PIECE) + 24 * length * (length > LARGEST_PIECE)
+    # A row of several pieces has its keys, two more copies of those, and one of its order.
+    return 72 * min(rows * length, LARGEST_PIECE) + 32 * length * (length > LARGEST_PIECE)

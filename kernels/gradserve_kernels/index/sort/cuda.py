@@ -24,11 +24,11 @@ def run(spec: None, x: Array, out: Array) -> None:
     rows, length = x.shape
     if length > PIECE:
         for row, order in zip(x, out, strict=True):
-            sort_in_pieces(cupy, row, order, PIECE, _for_each)
+            sort_in_pieces(cupy, _keys(row), order, PIECE, _for_each)
     elif length > TILE:
         _sort_with_cupy(x, out)
     else:
-        (kernel,), bits = kernels_for(x.dtype), (length - 1).bit_length()
+        (kernel, _), bits = kernels_for(x.dtype), (length - 1).bit_length()
         threads = ceil_div(rows, TILE >> bits) * FLAT_THREADS
         start_threads(kernel, threads, WORK_PER_THREAD, x, out, rows, length, bits)
 
@@ -40,8 +40,16 @@ def _sort_with_cupy(x: Array, out: Array) -> None:
             pace(SLICE_WORK)
         # CuPy sorts a vector much faster than a matrix of one row.
         part = first if min(step, rows - first) == 1 else slice(first, first + step)
-        with compiling(__name__, x.dtype, isinstance(part, int)):
-            copy(out[part], cupy.ascontiguousarray(cupy.argsort(x[part])))
+        keys = _keys(x[part])
+        with compiling(__name__, keys.dtype, keys.ndim):
+            copy(out[part], cupy.ascontiguousarray(cupy.argsort(keys)))
+        del keys
+
+
+def _keys(x: Array) -> Array:
+    keys, (_, kernel) = cupy.empty(x.shape, f"u{x.itemsize}"), kernels_for(x.dtype)
+    start_threads(kernel, x.size, 4, x, keys)
+    return keys
 
 
 def _for_each(function: Callable[[int], None], starts: Sequence[int]) -> None:

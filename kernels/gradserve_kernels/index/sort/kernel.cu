@@ -1,6 +1,7 @@
 // Sorts short rows with a bitonic network in shared memory. Each row is padded to 2^bits places,
 // and a block takes as many rows as fill its tile. Equal keys go by position, so the sort is stable
 // and the padding stays last.
+#include "grid.cuh"
 #include "order.cuh"
 
 [[maybe_unused]] constexpr int TILE = 2048;
@@ -45,4 +46,12 @@ __global__ void sort_rows(int64 first, int64 end, const T* __restrict__ x, int64
     const int place = i & last_place;
     if (row < rows && place < length) out[row * length + place] = places[i];
   }
+}
+
+// Longer rows are sorted by these keys, since CuPy's radix sort would put a negative NaN first.
+template <class T>
+__global__ void make_keys(int64 first, int64 end, const T* __restrict__ x,
+                          Key<T>* __restrict__ keys) {
+  const int64 at = first + thread_in_grid();
+  if (at < end) keys[at] = key_of(x[at]);
 }

@@ -1,4 +1,4 @@
-"""Lists the kernels that sort short rows."""
+"""Lists the kernels that sort short rows, and that make long rows' keys."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,4 +12,6 @@ SOURCE = Path(__file__).with_name("kernel.cu")
 
 def kernels_for(dtype: DType) -> Iterator[Kernel]:
     if dtype in WIDE_DTYPES:
-        yield Kernel(SOURCE, f"sort_rows<{NAMES[dtype]}>")
+        yield from (
+            Kernel(SOURCE, f"{name}<{NAMES[dtype]}>") for name in ("sort_rows", "make_keys")
+        )
