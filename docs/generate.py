@@ -18,10 +18,14 @@ ROWS = {
     "`numpy.linalg`": r"np\.linalg\.(\w+)",
     "`numpy.random`, and a `Generator`": r"np\.random\.(?:Generator\.)?(\w+)",
     "`outer` of a ufunc": r"np\.(\w+)\.outer",
+    "`numpy.polynomial`": r"np\.polynomial\.(.+)",
     "elsewhere in `numpy`": r"np\.(.+)",
     "`scipy.special`": r"scipy\.special\.(\w+)",
     "`scipy.linalg`": r"scipy\.linalg\.(\w+)",
     "`scipy.signal`": r"scipy\.signal\.(\w+)",
+    "`scipy.integrate`": r"scipy\.integrate\.(\w+)",
+    "`scipy.spatial`": r"scipy\.spatial\.(.+)",
+    "`scipy.stats`": r"scipy\.stats\.(\w+)",
 }
 
 
@@ -48,7 +52,7 @@ def table_of_functions():
                 rows[row].add(found[1])
                 break
     methods, alike = defaultdict(list), defaultdict(list)
-    for each in (each for each in titles if each.startswith("scipy.stats.")):
+    for each in (each for each in titles if re.match(r"scipy\.stats\.\w+\.", each)):
         *_, distribution, method = each.split(".")
         methods[distribution].append(method)
     for distribution, names in methods.items():

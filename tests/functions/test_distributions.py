@@ -12,7 +12,7 @@ from gradserve.tracing.values import RULES
 INF, NAN = np.inf, np.nan
 SHAPES = {"lognorm": 1, "t": 1, "gamma": 1, "chi2": 1, "beta": 2, "weibull_min": 1, "pareto": 1}
 SHAPES |= dict.fromkeys(["norm", "halfnorm", "cauchy", "halfcauchy", "laplace", "logistic"], 0)
-SHAPES |= {"uniform": 0, "expon": 0}
+SHAPES |= {"uniform": 0, "expon": 0, "gumbel_r": 0, "invgamma": 1}
 DISCRETE = {"poisson": "p", "bernoulli": "p", "geom": "p", "binom": "np", "nbinom": "np"}
 X, UNIT = np.array([[-0.9, 0.6, 1.3], [1.7, 4.1, 0.9]]), np.array([0.2, 0.55, 0.9])
 COUNTS, SIZES = np.array([[0, 1, 3], [7, -1, 2]]), np.array([0.7, 1.6, 3.2])
@@ -53,6 +53,15 @@ def multivariate(x, mean, cov):
 CASES = {name: (continuous(name), X, UNIT, SIZES, UNIT / 2, np.array(1.4)) for name in SHAPES}
 CASES |= {name: (discrete(name), COUNTS, np.array([5, 1, 4]), UNIT) for name in DISCRETE}
 CASES["multivariate_normal"] = (multivariate, X, SIZES, COV)
+CASES["dirichlet"] = (
+    lambda x, a: (
+        stats.dirichlet.logpdf(x / x.sum(), a),
+        stats.dirichlet(a).pdf(x[:2] / 2),
+        stats.dirichlet.logpdf(np.outer(x[:2], x) / 2, a),
+    ),
+    UNIT,
+    SIZES,
+)
 CASES["keywords"] = (
     lambda x, n: (stats.t.logpdf(x, df=n), stats.nbinom.pmf(3, p=0.3, n=n)),
     X,
@@ -70,6 +79,8 @@ def test_against_scipy(client, name):
 @pytest.mark.parametrize("name", [*SHAPES, *DISCRETE])
 def test_the_ends_of_the_support_and_invalid_parameters(client, name):
     x = np.array([-INF, -1, 0, 0.5, 1, 2, 5, NAN])[:, None, None]
+    # SciPy's Gumbel density is NaN at -inf, where it should be 0.
+    x = x[1:] if name == "gumbel_r" else x
     if name in SHAPES:
         shapes, scales = np.array([-1, 0, 0.5, 1, 2, NAN]), np.array([[1], [0], [-2]])
         function, given = continuous(name), (x, x, shapes, np.array(0), scales)

@@ -8,7 +8,7 @@ from gradserve.scipy.signal import lfilter
 from scipy.special import softmax
 
 from function_checks import assert_same, check_function, results_of
-from gradserve import TraceError, grad, hessian, jvp
+from gradserve import grad, hessian, jvp
 from gradserve.functions import cumprod, cumsum, linear_recurrence
 
 RNG = np.random.default_rng(0)
@@ -52,6 +52,15 @@ CASES = {
     ),
     "segments": (segmented, X, Y, STARTS),
     "flat segments": (lambda x, starts: cumsum(x, None, starts=starts), X, Y > 0),
+    "lfilter of higher orders": (
+        lambda x, c: (
+            lfilter([1, c[0]], [2, c[1], c[2]], x),
+            lfilter(c[:2], [3, *c[:5]], x, axis=0, zi=np.ones((5, 7)) * c[1]),
+            lfilter(c[:5], [3, 1, c[0]], x[0], zi=c[:4]),
+        ),
+        X,
+        Y[0],
+    ),
     "lfilter": (
         lambda x, c: (
             lfilter([1 - c[0]], [1, -c[0]], x),
@@ -162,7 +171,6 @@ def test_unsigned_integers_accumulate_as_uint64(client):
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
-        (lambda x: lfilter([1], [1, 0.5, 0.2], x), TraceError, "gradserve.functions.scan"),
         (lambda x: cumsum(x, 1, starts=[0, 3]), TypeError, "mask"),
         (lambda x: cumsum(x[0], 0, starts=x > 0), ValueError, "broadcast"),
         (lambda x: np.maximum.accumulate(x[0, 0]), TypeError, "scalar"),

@@ -4,10 +4,12 @@ Each calls its rule if an argument holds a stand-in, and otherwise the original.
 original's arrays come back as buffers.
 """
 
+import sys
 from collections.abc import Callable
 from functools import update_wrapper
 from importlib import import_module
 from operator import attrgetter
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,13 @@ from gradserve.tracing.rules.creation import assembled
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import apply, apply_function, holds_symbolic
 from gradserve_core.errors import TraceError
+
+# These trace a function once, and stand for a loop that would call it many times.
+_LOOPS = {
+    ("gradserve.functions.loops", "scan"): "scan",
+    ("gradserve.tracing.rules.mapping", "_apply_along_axis"): "np.apply_along_axis",
+}
+_NOT_DRAWS = ("default_rng", "seed", "get_state", "set_state", "get_bit_generator")
 
 
 class Place(NamedTuple):
@@ -47,13 +56,22 @@ def _named(wrapper: Any, place: Place, original: Any) -> Any:
 def function(place: Place, original: Callable[..., Any]) -> Any:
     title = place.title
     key = original if place.module.startswith("numpy") and "." not in place.name else title
+    is_draw = place.module == "numpy.random" and not place.name.startswith(("Gen", *_NOT_DRAWS))
 
     def call(*arguments: Any, **options: Any) -> Any:
         if Trace.active() is None:
             return original(*arguments, **options)
+        if is_draw:
+            _check_draw(title, 0)
         if holds_symbolic((*arguments, *options.values())):
             return apply_function(key, title, arguments, options)
-        result = original(*arguments, **options)
+        try:
+            result = original(*arguments, **options)
+        except TraceError:
+            if original is not np.piecewise:
+                raise
+            # Its arguments are plain, but one of its functions closes over a traced value.
+            return apply_function(key, title, arguments, options)
         if original in (np.empty, np.empty_like) and result.dtype.kind in "biufc":
             # Whatever was in that memory would be sent, and would differ from call to call.
             result.fill(0)
@@ -64,14 +82,34 @@ def function(place: Place, original: Callable[..., Any]) -> Any:
     return _named(call, place, original)
 
 
+def _loops() -> list[str]:
+    """The names of those that are being traced, from the inside out."""
+    if not ((trace := Trace.active()) and trace.depth):
+        return []
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    places = ((each.f_globals.get("__name__", ""), each.f_code.co_name) for each in frames)
+    return [_LOOPS[each] for each in places if each in _LOOPS]
+
+
+def _check_draw(title: str, loops_at_start: int) -> None:
+    """A stream that began outside a loop would give each of its turns new numbers."""
+    if len(loops := _loops()) > loops_at_start:
+        raise TraceError(refusals.repeated_draw(title, loops[0]))
+
+
 class Generator(np.random.Generator):
     """What default_rng gives during a trace. Its methods are wrapped as functions are."""
+
+    def __init__(self, bit_generator: Any) -> None:
+        super().__init__(bit_generator)
+        self._loops_at_start = len(_loops())
 
 
 def _drawing(name: str) -> Any:
     draw = function(Place("numpy.random", f"Generator.{name}"), getattr(np.random.Generator, name))
 
     def method(self: Generator, *arguments: Any, **options: Any) -> Any:
+        _check_draw(f"np.random.Generator.{name}", self._loops_at_start)
         # NumPy's methods call each other, so they get a plain generator on the same stream.
         return draw(np.random.Generator(self.bit_generator), *arguments, **options)
 

@@ -1,6 +1,7 @@
 """Words the errors of a trace: what the user called, and what to write in its place."""
 
 import re
+import sys
 from collections.abc import Container
 
 from gradserve.tracing.callers import find_caller
@@ -15,6 +16,10 @@ _DRAW = (
     "or use gradserve.functions.normal or uniform"
 )
 _LOOP = "write the steps as a Python loop, or with gradserve.functions.scan"
+_INCOMPLETE = (
+    "the incomplete gamma and beta functions are not supported; "
+    "integrate the density over fixed nodes, as with scipy.integrate.simpson"
+)
 # By a pattern for the whole name of a function that has no rule. The first that fits is used.
 _WAYS_ROUND = {
     r"np\.unique\w*|np\.(union|intersect|setdiff|setxor)1d": (
@@ -29,11 +34,12 @@ _WAYS_ROUND = {
     ),
     r"np\.histogram\w*": "use np.searchsorted, and np.bincount with minlength",
     r".*\.linalg\.eig(vals)?": "for a symmetric matrix, use np.linalg.eigh or eigvalsh",
-    r"np\.piecewise": "use np.select or np.where",
-    r"np\.polyfit": "use np.linalg.lstsq(np.vander(x, degree + 1), y)",
-    r"np\.(poly1d|polynomial\b.*)": "use np.polyval, which takes the highest power first",
+    r"np\.(poly1d|polymul|polynomial\b.*)": (
+        "keep the coefficients in an array, highest power first, "
+        "and use np.polyval, np.polyfit, np.polyder or np.convolve"
+    ),
     r"np\.(vectorize|frompyfunc)": "call the function on whole arrays, or use gradserve.vmap",
-    r"np\.array_equ(al|iv)": "use np.all(a == b)",
+    r"np\.array_equiv": "use np.all(a == b)",
     r"np\.(testing\..*|save\w*)": (
         "it needs the elements; return the value from the traced function, and use it there"
     ),
@@ -45,6 +51,15 @@ _WAYS_ROUND = {
     r"np\.lib\.stride_tricks\.as_strided": "use sliding_window_view, or an array of indices",
     r"np\.random\..*(shuffle|permutation|permuted)": "write x[rng.permutation(len(x))]",
     r"np\.random\..*|scipy\.stats\..*\.rvs": _DRAW,
+    r"scipy\.stats\.(skew|kurtosis|moment)": "take the mean of a power of scipy.stats.zscore(x)",
+    r"scipy\.stats\.(poisson|binom|nbinom)\.(log)?(cdf|sf)": "sum its pmf over np.arange(k + 1)",
+    r"scipy\.stats\.(gamma|invgamma|chi2|beta|t|f)\.((log)?(cdf|sf)|ppf|isf)": _INCOMPLETE,
+    r"scipy\.special\.(gammainc|betainc|stdtr|chdtr)\w*": _INCOMPLETE,
+    r"scipy\.linalg\.solveh?_banded": "build the matrix with np.diag, and use np.linalg.solve",
+    r"scipy\.linalg\.(sqrtm|logm)": "for a symmetric matrix, apply it to the values from eigh",
+    r"scipy\.(signal|ndimage)\.(convolve|correlate)\w*": (
+        "use np.convolve or np.correlate, or np.tensordot with a sliding_window_view"
+    ),
     r"scipy\.stats\..*": "write its formula with np and gradserve.scipy.special",
     r"scipy\.interpolate\..*": "use np.interp",
     r"scipy\.integrate\.(odeint|solve_ivp)": _LOOP,
@@ -77,7 +92,6 @@ _ATTRIBUTES = {
     "resize": "use np.resize, which gives a new array",
     "view": "use .astype to convert it, or x[...] for a view",
 }
-_SERIES = frozenset(["iloc", "loc", "index", "columns", "shift", "rolling", "groupby", "apply"])
 
 
 def no_rule(title: str) -> str:
@@ -91,13 +105,23 @@ def outer_write(title: str) -> str:
     return f"{detail} an array from outside it; write into a .copy(), and return that"
 
 
+def repeated_draw(title: str, loop: str) -> str:
+    detail = f"{title} would give the same numbers in every turn, since {loop} traces only one"
+    return f"{detail}; draw them all beforehand, and pass them in with the data"
+
+
 def no_attribute(name: str, is_labelled: bool) -> str | None:
     """It is None for a name that neither an array nor a Series would have."""
-    if is_labelled and name in _SERIES:
+    if is_labelled and _is_of_pandas(name):
         return f".{name} is pandas's, and cannot be traced; call .to_numpy(), and go on in NumPy"
     if name in _ATTRIBUTES:
         return f".{name} cannot be traced; {_ATTRIBUTES[name]}"
     return None
+
+
+def _is_of_pandas(name: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return bool(pandas and (hasattr(pandas.Series, name) or hasattr(pandas.DataFrame, name)))
 
 
 def no_elements(use: str, value: str, rules: Container[object]) -> str:
@@ -122,8 +146,12 @@ def _from_library(name: str, value: str, rules: Container[object]) -> str:
         return f"{detail}; call .to_numpy() on the Series or DataFrame, and go on in NumPy"
     if name.startswith("scipy.") and name in rules:
         parts = name.split(".")
-        cure = f"write `from gradserve.scipy.{parts[1]} import {parts[2]}`"
+        # A distribution is imported in place of its method.
+        module, _, own = ".".join(parts[:3] if parts[1] == "stats" else parts).rpartition(".")
+        cure = f"write `from gradserve.{module} import {own}`"
         return f"SciPy's own {name} cannot take {value}; {cure}"
+    if name.startswith("np.polynomial.") and name.endswith("val"):
+        return f"NumPy's own {name} cannot take {value}; {IMPORT}"
     if name.startswith("scipy.") or any(re.fullmatch(each, name) for each in _WAYS_ROUND):
         return no_rule(name)
     return f"NumPy's own {name} cannot take {value} here; {IMPORT}"

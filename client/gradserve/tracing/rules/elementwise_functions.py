@@ -187,3 +187,10 @@ RULES[np.isneginf] = lambda x: _is_infinity("np.isneginf", x, -math.inf)
 RULES[np.isreal] = lambda x: _imag(x) == 0
 RULES[np.iscomplex] = lambda x: _imag(x) != 0
 RULES[np.fix] = lambda x: elementwise("trunc", x)
+
+
+@rule_for(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    if (a1 := lift(a1)).shape != (a2 := lift(a2)).shape:
+        return False
+    return np.all((a1 == a2) | (np.isnan(a1) & np.isnan(a2)) if equal_nan else a1 == a2)

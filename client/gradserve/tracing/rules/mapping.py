@@ -47,3 +47,18 @@ def _apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Any:
             raise ValueError("function is not returning an array of the correct shape")
         x = found if found.ndim == x.ndim else np.expand_dims(found, axis)
     return x
+
+
+@rule_for(np.piecewise)
+def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+    """Each function gets `x[mask]`, as in NumPy, so one that is not elementwise is refused."""
+    x = lift(x)
+    masks: Any = lift(assembled(condlist)).astype(bool)
+    masks = masks[None] if masks.ndim == min(1, x.ndim) else masks
+    if len(funclist) - (count := len(masks)) not in (0, 1):
+        raise ValueError(f"with {count} conditions, {count} or {count + 1} functions are expected")
+    points, masks = (x, masks) if x.ndim else (x[None], masks[:, None])
+    result = np.zeros_like(points)
+    for mask, piece in zip([*masks, ~np.any(masks, 0)], funclist, strict=False):
+        result[mask] = piece(points[mask], *args, **kw) if callable(piece) else piece
+    return reshaped(result, x.shape).as_array()

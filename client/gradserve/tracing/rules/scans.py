@@ -11,7 +11,6 @@ from gradserve.tracing.rules.gathers import along_axis, refuse_out
 from gradserve.tracing.steps import lift, rule_for, step
 from gradserve.tracing.values import RULES, Symbolic, Traced
 from gradserve_core.dtypes import has_gradient, promote
-from gradserve_core.errors import TraceError
 
 
 def scan(op: str, x: Any, axis: int | None, starts: Any = None, **options: Any) -> Traced:
@@ -86,9 +85,6 @@ def _lfilter(b: Any, a: Any, x: Any, axis: Any = -1, zi: Any = None) -> Any:
     """The filter's state is what its inputs and outputs so far add to each of the next outputs."""
     if np.ndim(b) > 1 or np.ndim(a) > 1 or not (np.size(b) and np.size(a)):
         raise ValueError("scipy.signal.lfilter needs b and a as vectors that are not empty")
-    if np.size(a) > 2:
-        detail = "scipy.signal.lfilter can be traced only to first order, with len(a) of 1 or 2"
-        raise TraceError(f"{detail}; write a higher order as a loop, with gradserve.functions.scan")
     if not isinstance(a, Symbolic) and np.ravel(a)[0] == 0:
         raise ValueError("scipy.signal.lfilter needs an a[0] that is not 0")
     given = [lift(each) for each in (b, a, x, zi) if each is not None]
@@ -108,6 +104,22 @@ def _lfilter(b: Any, a: Any, x: Any, axis: Any = -1, zi: Any = None) -> Any:
     y = driven[:length]
     if len(a) == 2 and length:
         y = step("linear_recurrence", {"a": -a[1], "b": y}, axis=0)
-        driven[length] -= a[1] * y[-1]
+    elif len(a) > 2 and length:
+        y = _fed_back(a[1:], y)
+    for lag in range(1, len(a)):
+        if count := min(lag, length):
+            driven[length + lag - count : length + lag] -= a[lag] * y[-count:]
     found = [np.moveaxis(each, 0, axis).copy() for each in (y, driven[length:])]
     return found[0] if zi is None else tuple(found)
+
+
+def _fed_back(weights: Any, driven: Any) -> Any:
+    """A loop whose carry has the latest outputs, with the newest first."""
+    # The import waits, since that package imports these rules.
+    from gradserve.functions.loops import scan
+
+    def turn(latest: Any, given: Any) -> tuple[Any, Any]:
+        y = given - np.sum(latest * weights, -1)
+        return np.concatenate([y[..., None], latest[..., :-1]], -1), y
+
+    return scan(turn, np.zeros_like(driven, shape=(*driven.shape[1:], len(weights))), driven)[1]

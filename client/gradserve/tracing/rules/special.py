@@ -69,6 +69,61 @@ def _beta(a: Any, b: Any) -> Any:
     return in_dtype(np.where(is_negative, -size, size)[()], dtype)
 
 
+def _in_float64(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """For a formula whose parts would lose float32's digits or range."""
+
+    def rule(*values: Any) -> Any:
+        if (dtype := _alike(*values)[0].dtype).kind == "c":
+            raise TypeError("this function of scipy.special is not defined for complex numbers")
+        return in_dtype(formula(*(in_dtype(each, "f8") for each in values))[()], dtype)
+
+    return rule
+
+
+def exprel(x: Any) -> Any:
+    """Near 0 it is a series, since the quotient's derivatives would cancel there."""
+    series = np.polyval([1 / math.factorial(n) for n in range(18, 0, -1)], x)
+    # Past 40 the 1 is lost anyway, and the exponential alone overflows before the quotient does.
+    far = np.where(x > 40, np.exp(x / 2) * (np.exp(x / 2) / x), np.expm1(x) / x)
+    return np.where(np.abs(x) < 0.5, series, np.where(x == math.inf, x, far))
+
+
+def log1p_ratio(x: Any) -> Any:
+    """`log1p(x) / x`, which is a series near 0 for the same reason."""
+    series = np.polyval([1 / n for n in range(18, 0, -1)], -x)
+    return np.where(np.abs(x) < 0.05, series, np.log1p(x) / x)
+
+
+def _box_cox(logarithm: Any, power: Any) -> Any:
+    """It is smooth in the power through 0, where a fit often starts or ends."""
+    scaled = logarithm * power
+    far = np.where(power == 0, logarithm, np.expm1(scaled) / power)
+    edge = np.where(scaled < 0, -1 / power, logarithm)
+    near = np.where(np.abs(scaled) < 0.5, logarithm * exprel(scaled), far)
+    return np.where(np.isinf(logarithm) & ~np.isnan(power), edge, near)
+
+
+def _log_of_inverse_box_cox(y: Any, power: Any) -> Any:
+    scaled = y * power
+    far = np.where(power == 0, y, np.log1p(scaled) / power)
+    return np.where(np.abs(scaled) < 0.05, y * log1p_ratio(scaled), far)
+
+
+def _huber(delta: Any, r: Any) -> Any:
+    loss = np.where(np.abs(r) <= delta, r / 2 * r, delta * (np.abs(r) - delta / 2))
+    return np.where(delta < 0, math.inf, loss)
+
+
+def _binomial(n: Any, k: Any) -> Any:
+    """Whole numbers give whole results, and the rounding does not change the slopes."""
+    found = 1 / (n + 1) / _beta(n - k + 1, k + 1)
+    is_whole = (np.floor(n) == n) & (np.floor(k) == k)
+    is_rounded = is_whole & np.isfinite(found)
+    found = found + step("stop_gradient", {"x": np.where(is_rounded, np.rint(found) - found, 0)})
+    is_zero = ((k < 0) & (np.floor(k) == k)) | ((k > n) & (np.floor(n - k) == n - k))
+    return np.where((n < 0) & (np.floor(n) == n), math.nan, np.where(is_zero, 0, found))
+
+
 def softplus(x: Any) -> Any:
     return elementwise("logaddexp", 0, x)
 
@@ -93,11 +148,40 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "beta": _beta,
     "loggamma": lambda x: np.where(x < 0, math.nan, gammaln(x))[()],
     "exp10": lambda x: 10**x,
+    "exprel": _in_float64(exprel),
+    "boxcox": _in_float64(lambda x, power: _box_cox(np.log(x), power)),
+    "boxcox1p": _in_float64(lambda x, power: _box_cox(np.log1p(x), power)),
+    "inv_boxcox": _in_float64(lambda y, power: np.exp(_log_of_inverse_box_cox(y, power))),
+    "inv_boxcox1p": _in_float64(lambda y, power: np.expm1(_log_of_inverse_box_cox(y, power))),
+    "huber": _in_float64(_huber),
+    "binom": _in_float64(_binomial),
 }
 for _name, _formula in _UFUNCS.items():
     _ufunc(_name, _formula)
 RULES["scipy.special.softplus"] = lambda x: np.logaddexp(0, lift(x))
 RULES[np.i0] = lambda x: elementwise("i0", x)
+
+
+def _refuse_exact(name: str, exact: bool) -> None:
+    if exact:
+        detail = f"scipy.special.{name} cannot be traced with exact=True"
+        raise TraceError(f"{detail}, whose integers have no bound; leave it out")
+
+
+@rule_for("scipy.special.factorial")
+def _factorial(n: Any, exact: bool = False) -> Any:
+    _refuse_exact("factorial", exact)
+    n = in_dtype(n, "f8")
+    return np.where(n < 0, 0, elementwise("gamma", n + 1))[()]
+
+
+@rule_for("scipy.special.comb")
+def _comb(N: Any, k: Any, *, exact: bool = False, repetition: bool = False) -> Any:  # noqa: N803
+    _refuse_exact("comb", exact)
+    n, k = _alike(lift(N), lift(k))
+    top = n + k - 1 if repetition else n
+    found = np.where((k <= top) & (k >= 0), _UFUNCS["binom"](top, k), 0)
+    return (np.where((k == 0) & (n >= 0), 1, found) if repetition else found)[()]
 
 
 @rule_for("scipy.special.polygamma")

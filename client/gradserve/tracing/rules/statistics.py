@@ -1,4 +1,4 @@
-"""NumPy's weighted means, covariances and finite differences, in terms of other rules."""
+"""Weighted means, covariances, finite differences and summaries, in terms of other rules."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradserve.tracing.rules.copies import astype
 from gradserve.tracing.rules.reductions import floating, widened
-from gradserve.tracing.steps import lift, rule_for
+from gradserve.tracing.steps import elementwise, lift, rule_for
+from gradserve.tracing.values import RULES
 from gradserve_core.dtypes import promote
 
 
@@ -123,8 +124,9 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> 
     if edge_order not in (1, 2):
         raise ValueError(f"edge_order must be 1 or 2, not {edge_order}")
     found = []
+    wide: Any = widened(x)
     for each, spacing in zip(axes, spacings, strict=True):
-        slopes = _slopes(np.moveaxis(widened(x), each, -1), spacing, edge_order)
+        slopes = _slopes(np.moveaxis(wide, each, -1), spacing, edge_order)
         found.append(astype(np.moveaxis(slopes, -1, each), floating(x.dtype)))
     return found[0] if len(found) == 1 else tuple(found)
 
@@ -135,7 +137,7 @@ def _slopes(y: Any, spacing: Any, edge_order: int) -> Any:
         raise ValueError(f"np.gradient needs {edge_order + 1} elements along an axis, not {length}")
     if np.shape(spacing) not in ((), (length,)):
         raise ValueError(f"a spacing must be a number, or the {length} places along its axis")
-    gaps = np.diff(widened(spacing)) if np.ndim(spacing) else widened(spacing)
+    gaps: Any = np.diff(widened(spacing)) if np.ndim(spacing) else widened(spacing)
     gaps = np.broadcast_to(gaps, (length - 1,))
     chords = np.diff(y) / gaps
     bends = np.diff(chords) / (gaps[:-1] + gaps[1:])
@@ -144,3 +146,34 @@ def _slopes(y: Any, spacing: Any, edge_order: int) -> Any:
         first, last = first - bends[..., :1] * gaps[0], last + bends[..., -1:] * gaps[-1]
     inner = (chords[..., :-1] * gaps[1:] + chords[..., 1:] * gaps[:-1]) / (gaps[:-1] + gaps[1:])
     return np.concatenate([first, inner, last], -1)
+
+
+@rule_for("scipy.stats.zscore")
+def _zscore(a: Any, axis: Any = 0, ddof: int = 0) -> Any:
+    x: Any = widened(a := lift(a))
+    spread = np.std(x, axis, ddof=ddof, keepdims=True)
+    # A constant lane has no scores, even if its mean was rounded.
+    scores = np.where(spread == 0, np.nan, (x - np.mean(x, axis, keepdims=True)) / spread)
+    return astype(scores, floating(a.dtype), copy=False)
+
+
+@rule_for("scipy.stats.gmean")
+def _gmean(a: Any, axis: Any = 0, *, weights: Any = None, keepdims: bool = False) -> Any:
+    given = [lift(each) for each in (a, weights) if each is not None]
+    mean = _average(np.log(widened(given[0])), axis, weights, keepdims=keepdims)
+    return astype(np.exp(mean), promote(*(each.dtype for each in given), 1.0), copy=False)
+
+
+@rule_for("scipy.stats.entropy")
+def _entropy(
+    pk: Any, qk: Any = None, base: Any = None, axis: Any = 0, *, keepdims: bool = False
+) -> Any:
+    if isinstance(base, int | float) and base <= 0:
+        raise ValueError("`base` must be a positive number or `None`")
+    given = [lift(each) for each in (pk, qk) if each is not None]
+    p, *q = (x / np.sum(x, axis, keepdims=True) for x in np.broadcast_arrays(*map(widened, given)))
+    terms = RULES["scipy.special.rel_entr"](p, *q) if q else elementwise("entr", p)
+    # An outcome that cannot happen has an infinite slope, which would spoil all the others.
+    total = np.sum(np.where(p == 0, 0, terms), axis, keepdims=keepdims)
+    total = total if base is None else total / np.log(base)
+    return astype(total, promote(*(each.dtype for each in given), 1.0), copy=False)

@@ -52,6 +52,12 @@ def _of_hazard(hazard: Formula, inverse: Formula) -> dict[str, Any]:
     }
 
 
+def _reflected(methods: dict[str, Any]) -> dict[str, Any]:
+    """Each method changes places with that of the other tail."""
+    pairs = [("cdf", "sf"), ("logcdf", "logsf"), ("ppf", "isf")]
+    return {one: methods[other] for pair in pairs for one, other in (pair, pair[::-1])}
+
+
 def _normal(z: Any) -> Any:
     return z * -0.5 * z - _LOG_ROOT_TWO_PI
 
@@ -98,6 +104,11 @@ def _is_probability(p: Any) -> Any:
 
 _NORMAL = _symmetric(ndtr, log_ndtr, ndtri)
 _LOGISTIC = _symmetric(expit, lambda z: -softplus(-z), lambda q: elementwise("logit", q))
+_LAPLACE = _symmetric(
+    lambda z: np.where(z < 0, np.exp(z) / 2, 1 - np.exp(-z) / 2),
+    lambda z: np.where(z < 0, z - _LOG_2, np.log1p(np.exp(-z) / -2)),
+    lambda q: np.where(q < 0.5, np.log(2 * q), -np.log(2 * (1 - q))),
+)
 
 define("norm", "", _LINE, logpdf=_normal, **_NORMAL)
 define("lognorm", "s", _HALF_LINE, logpdf=_lognormal, **{x: _lognormal_method(x) for x in _NORMAL})
@@ -105,9 +116,33 @@ define("halfnorm", "", _HALF_LINE, logpdf=lambda z: _normal(z) + _LOG_2)
 define("t", "df", _LINE, logpdf=_student)
 define("cauchy", "", _LINE, logpdf=lambda z: -math.log(math.pi) - _log1p_square(z))
 define("halfcauchy", "", _HALF_LINE, logpdf=lambda z: math.log(2 / math.pi) - _log1p_square(z))
-define("laplace", "", _LINE, logpdf=lambda z: -_LOG_2 - np.abs(z))
+define("laplace", "", _LINE, logpdf=lambda z: -_LOG_2 - np.abs(z), **_LAPLACE)
+define(
+    "gumbel_r",
+    "",
+    _LINE,
+    logpdf=lambda z: -z - np.exp(-z),
+    **_reflected(_of_hazard(lambda z: np.exp(-z), lambda hazard: -np.log(hazard))),
+)
 define("logistic", "", _LINE, logpdf=_logistic, **_LOGISTIC)
-define("uniform", "", _UNIT, logpdf=lambda z: 0.0, cdf=lambda z: z, sf=lambda z: 1 - z)
+define(
+    "uniform",
+    "",
+    _UNIT,
+    logpdf=lambda z: 0.0,
+    cdf=lambda z: z,
+    sf=lambda z: 1 - z,
+    logcdf=np.log,
+    logsf=lambda z: np.log1p(-z),
+    ppf=lambda q: q,
+    isf=lambda q: 1 - q,
+)
+define(
+    "invgamma",
+    "a",
+    _HALF_LINE,
+    logpdf=lambda z, a: np.where(z == 0, -math.inf, -(a + 1) * np.log(z) - 1 / z - gammaln(a)),
+)
 define("gamma", "a", _HALF_LINE, logpdf=_gamma)
 define("chi2", "df", _HALF_LINE, logpdf=lambda z, df: _gamma(z / 2, df / 2) - _LOG_2)
 define(
@@ -198,3 +233,25 @@ def _multivariate_normal(
 @rule_for("scipy.stats.multivariate_normal.pdf")
 def _multivariate_pdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False) -> Any:
     return np.exp(_multivariate_normal(x, mean, cov, allow_singular))
+
+
+def _is_one(total: Any) -> Any:
+    # This is loose enough for shares that were made in float32.
+    return np.abs(total - 1) < 1e-6
+
+
+@rule_for("scipy.stats.dirichlet.logpdf")
+def _dirichlet(x: Any, alpha: Any) -> Any:
+    """As in SciPy, the shares lie along the first axis. What SciPy would refuse gives NaN."""
+    title = "scipy.stats.dirichlet"
+    x, alpha = in_float64(title, x), in_float64(title, alpha)
+    if alpha.ndim != 1 or x.ndim not in (1, 2) or len(alpha) - len(x) not in (0, 1):
+        raise ValueError(f"{title}'s alpha has shape {alpha.shape}, but its x has {x.shape}")
+    if len(x) < len(alpha):
+        x = np.concatenate([x, 1 - np.sum(x, 0, keepdims=True)])
+    found = np.sum(xlogy(alpha - 1, x.T), -1) + gammaln(np.sum(alpha)) - np.sum(gammaln(alpha))
+    is_valid = np.all(alpha > 0) & np.all(x >= 0, 0) & _is_one(np.sum(x, 0))
+    return np.squeeze(np.where(is_valid, found, math.nan))[()]
+
+
+RULES["scipy.stats.dirichlet.pdf"] = lambda x, alpha: np.exp(_dirichlet(x, alpha))
