@@ -32,6 +32,14 @@ def pieces(x, a):
     )
 
 
+def masked(x, a):
+    y, kept = np.zeros_like(x), ~np.isnan(x)
+    some = x[kept]
+    y[kept] = stats.norm.logcdf(some, a[0], scale=a[1]) + np.polyval(a, np.clip(some, None, 0.3))
+    y[kept] += np.where(some > 0, np.sqrt(some), a[2]) + some.astype(int)
+    return y
+
+
 def sums(y, x):
     return [
         (f(y, x), f(y[:, :4], x[:4]), f(y, dx=x[0], axis=0), f(y, y + x * 9), f(y[0, :2]))
@@ -66,6 +74,7 @@ CASES = {
         COUNTS.astype("u1"),
     ),
     "piecewise": (pieces, X, Y[0]),
+    "functions of a selection": (masked, np.where(Y > 1.5, np.nan, X), Y[0]),
     "array_equal": (
         lambda x: (
             np.array_equal(x, x),
@@ -165,6 +174,8 @@ def test_two_derivatives_where_the_usual_formula_cancels(client, ours, theirs, p
     ("function", "says"),
     [
         (lambda x: np.piecewise(x, [x > 0], [lambda v: v - v.mean()]), "traced mask"),
+        (lambda x: np.clip(x[x > 0], x, 9), "traced mask"),
+        (lambda x: np.polyval(x[x > 0], 2), "traced mask"),
         (lambda x: np.polyfit(x, x, 1, cov=True), "np.polyfit.*lstsq"),
         (lambda x: cdist(X, x[None], "hamming"), "cdist.*euclidean"),
         (lambda x: cdist(X, x[None], w=Y[0]), "cdist.*with w"),

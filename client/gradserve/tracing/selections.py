@@ -3,6 +3,7 @@
 Its length depends on the data, so it keeps all of x, and only a write under that mask can use it.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,12 +11,19 @@ import numpy as np
 
 from gradserve.tracing.advanced_index import axes_used, check_mask, is_advanced, is_mask
 from gradserve.tracing.trace import Trace
-from gradserve.tracing.values import Traced
+from gradserve.tracing.values import RULES, Traced, apply
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import TraceError
 
 # Two masks are known to be equal if the same steps make them, looking back this many steps.
 COMPARED_DEPTH = 5
+# These are not ufuncs, but they too work on each element alone.
+_ELEMENTWISE: set[object] = {np.where, np.clip, np.round, np.around, np.nan_to_num, np.sinc}
+_ELEMENTWISE |= {np.isclose, np.real, np.imag, np.angle, np.polyval, "astype", "copy"}
+_ELEMENTWISE_IN_SCIPY = re.compile(
+    r"scipy\.special\.(polygamma|softplus|factorial|comb)"
+    r"|scipy\.stats\.(?!multivariate_|dirichlet)\w+\.\w+"
+)
 
 
 def refuse_reading(*arguments: object) -> NoReturn:
@@ -90,6 +98,24 @@ class Selection(Traced):
 
     def __repr__(self) -> str:
         return "x[mask], with a traced mask"
+
+
+def _selected(key: object, title: str, arguments: Any, options: dict[str, Any]) -> Any:
+    """The result of an elementwise function of `x[mask]`. It is None for any other call."""
+    found = [each for each in (*arguments, *options.values()) if type(each) is Selection]
+    if not found or not (key in _ELEMENTWISE or _ELEMENTWISE_IN_SCIPY.fullmatch(title)):
+        return None
+    spread = (masking := found[0].masking).spread
+    # A polynomial's coefficients are the same for every element.
+    whole = int(key is np.polyval)
+    if whole and (options or type(arguments[0]) is Selection):
+        refuse_reading()
+    given = [*arguments[:whole], *map(spread, arguments[whole:])]
+    named = {name: spread(each) for name, each in options.items()}
+    return Selection(apply(key, title, given, named), masking)
+
+
+RULES["selected"] = _selected
 
 
 def _are_equal(trace: Trace, one: Any, other: Any, depth: int) -> bool:

@@ -253,6 +253,8 @@ def apply(key: object, title: str, arguments: Any, options: dict[str, Any]) -> A
     if trace is None or (not options and _are_simple(arguments)):
         return _follow(key, title, arguments, options)
     arguments, options = RULES["arguments"](key, title, arguments, options)
+    if (selected := RULES["selected"](key, title, arguments, options)) is not None:
+        return selected
     if trace.is_in_call:
         return _follow(key, title, arguments, options)
     trace.is_in_call = True

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from gradserve.tracing.bodies import Body
 from gradserve.tracing.rules.copies import astype
 from gradserve.tracing.rules.gathers import along_axis, refuse_out
 from gradserve.tracing.steps import lift, rule_for, step
 from gradserve.tracing.values import RULES, Symbolic, Traced
-from gradserve_core.dtypes import has_gradient, promote
+from gradserve_core.dtypes import TensorType, has_gradient, promote
 
 
 def scan(op: str, x: Any, axis: int | None, starts: Any = None, **options: Any) -> Traced:
@@ -115,11 +116,13 @@ def _lfilter(b: Any, a: Any, x: Any, axis: Any = -1, zi: Any = None) -> Any:
 
 def _fed_back(weights: Any, driven: Any) -> Any:
     """A loop whose carry has the latest outputs, with the newest first."""
-    # The import waits, since that package imports these rules.
-    from gradserve.functions.loops import scan
 
     def turn(latest: Any, given: Any) -> tuple[Any, Any]:
         y = given - np.sum(latest * weights, -1)
         return np.concatenate([y[..., None], latest[..., :-1]], -1), y
 
-    return scan(turn, np.zeros_like(driven, shape=(*driven.shape[1:], len(weights))), driven)[1]
+    first: Any = np.zeros_like(driven, shape=(*driven.shape[1:], len(weights)))
+    body = Body(turn, [first, TensorType(driven.shape[1:], driven.dtype)])
+    options = {"length": len(driven), "reverse": False}
+    _, outputs = body.apply("scan", [driven], [first, driven], options=options, init=[first])
+    return outputs
