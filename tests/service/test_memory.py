@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from scipy import special
 
 import runaways
 from accuracy import normal
@@ -132,6 +133,34 @@ def test_graphs(assert_inside_claim, function, dtype):
         assert_inside_claim(job_of(lambda x: np.sum(function(x)), x, wrt=[0]), shape)
 
 
+def look_ups(x):
+    few, many = (np.abs(x * scale).astype(int) % scale for scale in (9, 100_000))
+    return x[0][few] + x.ravel()[many] + np.bincount(few.ravel(), x.ravel(), 9).sum()
+
+
+def factorisations(x):
+    small, large = x.reshape(-1, 3, 3) + 9 * np.eye(3), x[:, :150] + 50 * np.eye(150)
+    solved = [np.linalg.inv(a).sum() + np.linalg.svdvals(a).sum() for a in (small, large)]
+    return sum(solved) + np.linalg.cholesky(large @ large.T).sum()
+
+
+FAMILIES = {
+    "look-ups": look_ups,
+    "order": lambda x: np.sort(x) * np.median(x, 0) + np.maximum.accumulate(x) + np.sort(x, None)[9],
+    "special functions": lambda x: special.gammaln(x) * special.log_ndtr(x) + special.betaln(x, 2),
+    "random numbers": lambda x: x * functions.normal(3, x.shape),
+    "factorisations": factorisations,
+    "convolution": lambda x: np.convolve(x.ravel(), x[0, :50]),
+    "a scan": lambda x: functions.scan(lambda h, row: (np.tanh(h + row), h), x[0], x)[1],
+}
+
+
+@pytest.mark.parametrize("function", FAMILIES.values(), ids=FAMILIES)
+def test_each_family_of_functions(assert_inside_claim, function):
+    x = np.random.default_rng(0).uniform(0.5, 2, (150, 3000))
+    assert_inside_claim(job_of(lambda x: np.sum(function(x)), x, wrt=[0]), "")
+
+
 @pytest.mark.parametrize("sides", [(1, 3000, 2000), (1, 40, 2**18), (500, 150, 150)])
 def test_products_that_go_in_blocks(assert_inside_claim, device, sides):
     stack, m, k = sides
@@ -141,7 +170,7 @@ def test_products_that_go_in_blocks(assert_inside_claim, device, sides):
 
 def test_a_row_that_is_sorted_in_pieces(assert_inside_claim, device):
     x = np.random.default_rng(0).random(20_000_000 if device == "cuda" else 1_500_000)
-    assert_inside_claim(job_of(lambda x: functions.topk(x, 3)[0], x), "")
+    assert_inside_claim(job_of(np.sort, x), "")
 
 
 def test_a_broadcast_of_a_trillion_elements_takes_no_memory_for_its_size(device, peak_of):

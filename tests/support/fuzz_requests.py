@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
+import re
 import sys
+from importlib.util import find_spec
 import tempfile
 from pathlib import Path
 
@@ -12,8 +14,12 @@ import msgpack
 import numpy as np
 
 # Numba reads its kernels' bytecode, so that must stay as it is.
-NUMBA = ["gradserve_kernels.runtime.cpu.numeric", "gradserve_kernels.scan.backward.cpu"]
-NUMBA += ["gradserve_kernels.scan.forward.cpu"]
+KERNELS = Path(find_spec("gradserve_kernels").origin).parent
+NUMBA = [
+    ".".join(path.relative_to(KERNELS.parent).with_suffix("").parts)
+    for path in KERNELS.rglob("*.py")
+    if re.search("@kernel|@implements", path.read_text())
+]
 PACKAGES = ["gradserve", "gradserve_compiler", "gradserve_core", "gradserve_kernels"]
 PACKAGES += ["gradserve_service"]
 with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
@@ -38,6 +44,7 @@ BODIES = {
 BODIES["/run"]["example"] = BODIES["/run"]["examples"]["vmap"]["value"]
 PATHS = [*BODIES, *["/grad", "/run"] * 6]
 STEPS = app.openapi()["components"]["schemas"]["Step"]["anyOf"]
+TRANSFORMATIONS = ["grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "vmap", "scan"]
 EDGES = [None, True, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -0.0, "NaN", "Infinity", "", {}]
 
 
@@ -72,8 +79,9 @@ def random_graph(source):
             if key in schema["required"] or source.ConsumeProbability() < 0.3:
                 is_name = is_operand and source.ConsumeProbability() < 0.9
                 step[key] = source.PickValueInList(names) if is_name else value(source)
-        if step["op"] == "concatenate":
-            step["x"] = [source.PickValueInList(names) for _ in "ab"]
+            if {"type": "string"} in described.get("items", {}).get("anyOf", ()):
+                count = source.ConsumeIntInRange(1, 2)
+                step[key] = [source.PickValueInList(names) for _ in range(count)]
         request["steps"].append(step)
         names.append(step["name"])
     request["steps"].append({"name": "all", "op": "sum", "x": names[-1]})
@@ -85,7 +93,7 @@ def random_run(source):
     graph, inputs = random_graph(source), ["a", "b", "c"]
     steps, output = graph["steps"], graph["steps"][source.PickValueInList([-1, -2])]["name"]
     for _ in range(source.ConsumeIntInRange(1, 3)):
-        op = source.PickValueInList(["grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "vmap"])
+        op = source.PickValueInList(TRANSFORMATIONS)
         function = {"inputs": inputs[:1], "steps": steps, "outputs": [output]}
         inputs, output = [inputs[0] + "'"], op
         more = {"vjp": {"out_grads": [1]}, "jvp": {"tangents": [1]}, "hvp": {"tangents": inputs}}
