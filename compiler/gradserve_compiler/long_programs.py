@@ -21,8 +21,8 @@ from gradserve_core.options import pack_options
 COMMAND = (sys.executable, "-P", "-m", __name__)
 # Steps that have more bytes than this are long. That is about a thousand steps.
 LONG_BYTES = 64 * 1024
-# The process takes about this much memory, and this much more for each byte of the steps.
-BASE_MEMORY, MEMORY_PER_BYTE = 64 * 2**20, 200
+# The process takes at least this much memory, and this much more for each byte of the steps.
+BASE_MEMORY, MEMORY_PER_BYTE = 64 * 2**20, 100
 
 
 class Planned(NamedTuple):
@@ -50,7 +50,7 @@ class NeedsProcessError(Exception):
     def __init__(self, request: Request, steps: LongSteps, known: Mapping[bytes, Plan]) -> None:
         self._known = known
         self.message = pickle.dumps((request, bytes(steps.data), steps.is_json, set(known)))
-        self.memory = BASE_MEMORY + MEMORY_PER_BYTE * len(steps.data)
+        self.least_memory = BASE_MEMORY + MEMORY_PER_BYTE * len(steps.data)
 
     def read(self, output: bytes) -> Planned:
         if isinstance(answer := pickle.loads(output), GradserveError):

@@ -10,6 +10,7 @@ from gradserve_compiler.reading.requests import RequestReader
 from gradserve_compiler.running import Schedule
 from gradserve_compiler.transforms.maps import split_into_blocks
 from gradserve_compiler.transforms.pruning import prune_loops
+from gradserve_compiler.transforms.scatters import defer_scatters
 from gradserve_compiler.transforms.simplify import expand_definitions, forward_writes
 from gradserve_core.dtypes import Tensor
 from gradserve_core.errors import TooLargeError, quote
@@ -75,7 +76,7 @@ def compile_program(
 ) -> Schedule:
     """`inputs` and `outputs` name the buffers of the program's. `origins` are for errors."""
     program = expand_definitions(split_into_blocks(program, block_bytes), LOWERINGS)
-    return lower(forward_writes(prune_loops(program)), inputs, outputs, origins)
+    return lower(forward_writes(prune_loops(defer_scatters(program))), inputs, outputs, origins)
 
 
 def _heaviest(program: Program) -> tuple[int, int]:

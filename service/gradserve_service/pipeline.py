@@ -127,14 +127,20 @@ class Pipeline:
             with suppress(NotPlannedError):
                 return check(received)
         transfer.watch_for_disconnect()
-        on_thread = partial(
-            anyio.to_thread.run_sync, check, limiter=self._check_limiters[claim.key]
-        )
-        try:
-            return await on_thread(received._replace(may_plan=True))
-        except NeedsProcessError as needed:
-            planned = await self._planning.plan(needed, claim)
-        return await on_thread(received._replace(planned=planned))
+
+        async def on_thread(**changes: Any) -> CheckedRequest:
+            given, limiter = received._replace(**changes), self._check_limiters[claim.key]
+            return await anyio.to_thread.run_sync(check, given, limiter=limiter)
+
+        with suppress(NeedsProcessError):
+            return await on_thread(may_plan=True)
+        async with self._planning.turn_of(claim.key):
+            # The request that had the turn before may have made this very plan.
+            try:
+                return await on_thread(may_plan=True)
+            except NeedsProcessError as needed:
+                planned = await self._planning.plan(needed, claim)
+            return await on_thread(planned=planned)
 
     def _memory_for(
         self, request: CheckedRequest, encoding: Encoding, claim: Claim, body: int

@@ -104,7 +104,10 @@ def test_every_ufunc_at_the_edges_of_every_dtype(client, name):
 
     with np.errstate(all="ignore"):
         expected = function(x, y)
-    for ufunc, found, wanted in zip(ufuncs, client.run(function, x, y), expected, strict=True):
+    # Handles, since a bool array would stay on the client.
+    with client.put(x) as first, client.put(y) as second:
+        results = client.run(function, first, second)
+    for ufunc, found, wanted in zip(ufuncs, results, expected, strict=True):
         for one, other in zip(np.atleast_2d(found), np.atleast_2d(wanted), strict=True):
             if other.dtype.kind == "f":
                 is_exact = ufunc in (np.nextafter, np.spacing)

@@ -131,6 +131,45 @@ def test_what_a_step_did_not_select_adds_exactly_0(client):
     assert client.grad(total)(np.array([0.0, 4, -1])).tolist() == [0, 0.25, 0]
 
 
+@pytest.mark.parametrize("turns", [5, 900])
+def test_ys_that_are_used_beside_a_selection_and_a_look_up(client, turns):
+    x, codes = np.resize([0.0, 4, -1], turns), np.arange(turns) % 4
+
+    def total(x, table):
+        def step(c, row):
+            v, code = row
+            c = np.maximum(c / 2 + np.where(v > 0, np.sqrt(v), 0), 0) + table[code] * (c > -1)
+            return c, c
+
+        return np.sum(scan(step, 0.0, (x, codes))[1])
+
+    # Each turn's input reaches its own y, and half as much of each later one.
+    reach = 2 - 0.5 ** np.arange(turns)[::-1]
+    slopes, entries = client.grad(total, (0, 1))(x, np.ones(4))
+    np.testing.assert_allclose(slopes, reach * (x > 0) / 4)
+    np.testing.assert_allclose(entries, np.bincount(codes, reach))
+
+
+def embedded(table, codes):
+    def step(h, code):
+        h = np.tanh(h + table[code] * table[code // 2, 0])
+        return h, h[0]
+
+    last, ys = scan(step, np.zeros(table.shape[1], table.dtype), codes)
+    return np.sum(last) + np.sum(ys**2)
+
+
+@pytest.mark.parametrize(("turns", "width"), [(5, 3), (41, 300), (60, 3)])
+def test_look_ups_in_a_large_table(client, turns, width):
+    check_function(client, embedded, RNG.normal(size=(50, width)) / 2, RNG.integers(0, 9, turns))
+
+
+def test_a_turns_look_up_does_not_cost_the_whole_table():
+    table, codes = np.ones((100_000, 8), "f4"), np.arange(900)
+    job = job_of(lambda table: embedded(table, codes), table, wrt=[0])
+    assert job.work < 50 * table.size
+
+
 @pytest.mark.parametrize(
     ("step", "init", "xs", "words"),
     [

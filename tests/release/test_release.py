@@ -16,8 +16,10 @@ from release import HERE, RELEASES, exchanges, recorded, stored, surface, unpack
 from servers import ROOT, running_server
 
 KEYS = {"GRADSERVE_API_KEYS": stored.KEY}
-# Without --max-ulps, `compare` passes all that the first release's default of 4 did, and more.
-WIDENED = "/flags/--max-ulps/default is gone"
+# Each of these defaults admits all that the first release's did, and more.
+WIDENED = ("/flags/--max-ulps/default is gone", "/flags/--max-steps/default was 1024 and is 131072")
+# The first release had no bool tensors on the wire, so it refused such an output.
+LIFTED = "is a mask, which cannot leave the graph"
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -75,6 +77,9 @@ def test_recorded_requests_get_their_recorded_replies(release, http, encoding):
         if encoding == "json" and "complex" in str(line):
             continue
         status, reply = exchanges.ask(http, line["path"], line["request"], encoding)
+        if LIFTED in str(line["reply"]):
+            assert (status, reply["out"]["dtype"]) == (200, "bool")
+            continue
         try:
             assert status == line["status"]
             exchanges.assert_same_reply(reply, line["reply"])

@@ -1,5 +1,7 @@
 """Unrolled loops: a process of its own plans them, once, within the server's limits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
 import numpy as np
 import psutil
@@ -94,3 +96,28 @@ def test_planning_ends_at_the_deadline_or_at_a_hang_up(limited):
     limited.await_idle()
     assert not has_planner(limited)
     assert limited.metrics()["host_bytes claimed"] == 0
+
+
+def test_planning_that_outgrows_the_host_budget_is_stopped():
+    def rotations(a):
+        for _ in range(1500):
+            a = np.linalg.eigh(np.linalg.inv(a))[1]
+        return a.sum()
+
+    with running_server("--device=cpu", "--max-host-bytes=160MiB") as server:
+        client = Client(server.url)
+        with pytest.raises(TooLargeError, match=r"more memory than --max-host-bytes.*scan"):
+            client.grad(rotations)(np.eye(3))
+        server.await_idle()
+        eventually(lambda: not has_planner(server))
+        assert client.grad(discounted)(0.0) == DATA[-2]
+
+
+def test_equal_requests_at_once_start_one_process(server, client):
+    data, seen = DATA[:777], set()
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(client.grad(discounted), 0.0, data) for _ in range(3)]
+        children = psutil.Process(server.process.pid).children
+        eventually(lambda: seen.update(x.pid for x in children()) or all(x.done() for x in calls))
+    assert [each.result() for each in calls] == [data[-2]] * 3
+    assert len(seen) == 1

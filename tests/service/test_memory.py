@@ -146,7 +146,7 @@ def factorisations(x):
 
 FAMILIES = {
     "look-ups": look_ups,
-    "order": lambda x: np.sort(x) * np.median(x, 0) + np.maximum.accumulate(x) + np.sort(x, None)[9],
+    "order": lambda x: np.sort(x) * np.median(x, 0) + np.maximum.accumulate(np.sort(x, None))[9],
     "special functions": lambda x: special.gammaln(x) * special.log_ndtr(x) + special.betaln(x, 2),
     "random numbers": lambda x: x * functions.normal(3, x.shape),
     "factorisations": factorisations,

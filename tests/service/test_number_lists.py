@@ -124,4 +124,4 @@ def test_a_million_inputs_are_refused_unread(http):
     request = {"inputs": dict.fromkeys(map(str, range(10**6)), 1), "steps": [], "output": "0"}
     request["wrt"] = []
     for response in (post_to(http, "/grad", request), http.post("/grad", json=request)):
-        assert_problem(response, 413, "too_large", "inputs", "3,072")
+        assert_problem(response, 413, "too_large", "inputs", "393,216")

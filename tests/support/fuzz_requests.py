@@ -5,8 +5,8 @@ import json
 import logging
 import re
 import sys
-from importlib.util import find_spec
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import atheris

@@ -38,9 +38,8 @@ def scan(
         found = step(structure.unflatten(carry), layout.unflatten(x))
         if not isinstance(found, tuple | list) or len(found) != 2:
             raise TraceError(f"scan's step must return a pair, (carry, y), not {quote(found)}")
-        return trees.leaves_like("the carry that scan's step returns", found[0], structure), found[
-            1
-        ]
+        carried, y = found
+        return trees.leaves_like("the carry that scan's step returns", carried, structure), y
 
     run = _on_arrays if Trace.active() is None else _traced
     last, ys = run(turn, first, tables, count, bool(reverse))

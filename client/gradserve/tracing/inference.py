@@ -17,7 +17,7 @@ def result_types(
     op: str, operands: Mapping[str, Any], options: Mapping[str, Any]
 ) -> list[TensorType]:
     """An operand is a number, anything with a shape and a dtype, or a list of the latter."""
-    if "starts" in options:
+    if op in ("slice", "set_value"):
         options = _at_the_origin(operands["x"].shape, options)
     packed = pack_options(options) if options else b"\x80"
     key = (op, packed, *operands, *[_key(op, each) for each in operands.values()])

@@ -86,10 +86,10 @@ class ArrayMethods(Labelled):
     def compress(self: Any, condition: Any, *arguments: Any, **options: Any) -> Any:
         return np.compress(condition, self, *arguments, **options)
 
-    def dot(self: Any, b: Any, *arguments: Any, **options: Any) -> Any:
+    def dot(self: Any, *arguments: Any, **options: Any) -> Any:
         # pandas's method aligns its operands, as its @ does.
         function: Any = np.matmul if self.labels and self.labels.axes else np.dot
-        return function(self, b, *arguments, **options)
+        return function(self, *arguments, **options)
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()

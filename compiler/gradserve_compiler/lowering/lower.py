@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from gradserve_compiler.lowering import folds, indexing, kernels, linalg, nodes
+from gradserve_compiler.lowering import factorisations, folds, indexing, kernels, nodes, products
 from gradserve_compiler.lowering.nodes import Assigned, Fill, Input, Node, Overwritten, Pointwise
 from gradserve_compiler.lowering.schedule import schedule
 from gradserve_compiler.reading.reader import Origin
@@ -130,6 +130,7 @@ LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     reduce.MIN: folds.least,
     **indexing.LOWERINGS,
     **kernels.LOWERINGS,
-    **linalg.LOWERINGS,
+    **products.LOWERINGS,
+    **factorisations.LOWERINGS,
     SCAN: _scan,
 }

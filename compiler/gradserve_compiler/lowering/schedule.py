@@ -133,7 +133,7 @@ def _with_lifetimes(
     last_use = {buffer_of(node): at for at, tensors in enumerate(used) for _, node in tensors}
     names = {buffer: str(number) for number, buffer in enumerate(last_use)} | dict(given)
     calls, live, ended, held, peak = list[KernelCall](), set[Node](), list[Node](), 0, 0
-    shared = SharedBytecode()
+    shared, specs = SharedBytecode(), dict[object, object]()
     for at, ((job, writes, _), tensors) in enumerate(zip(entries, used, strict=True)):
         own, allocates = (
             [x for x in dict.fromkeys(buffer_of(node) for _, node in tensors) if x not in given],
@@ -158,7 +158,8 @@ def _with_lifetimes(
         if isinstance(spec, Bytecode):
             spec, offsets, slots = shared.like(spec)
         elif not isinstance(spec, Loop):
-            step = step_of(writes[0])
+            # The turns of an unrolled loop share one object, which keeps the plan small.
+            spec, step = specs.setdefault((job.family, spec), spec), step_of(writes[0])
         named = tuple(
             (key, names[buffer_of(node)], (node.size - offset,), node.dtype, offset)
             if (offset := offsets.get(key))

@@ -138,7 +138,7 @@ def _transpose(
     backward = transpose(body.with_outputs(is_used), flags)
 
     def advance(state: Values, row: Values) -> Values:
-        given = iter([*state, *row[: len(tables)], *shared])
+        given = iter([*state, *row, *shared])
         pairs = zip(body.inputs, is_fixed, strict=True)
         inputs = [next(given) if flag else _zeros_like(x) for x, flag in pairs]
         return list(compress(evaluate(body, inputs)[:carries], is_fixed))
@@ -157,7 +157,8 @@ def _transpose(
     # A shared tensor's cotangent has a term from every turn, so it is summed in float64.
     totals = seeds + [in_double(_zeros_like(x)) for x in summed]
     given = tables + list(filter(None, cotangents[carries:]))
-    totals, stacked = _Sweep(advance, go_back, reverse).run(first, totals, given, count)
+    sweep = _Sweep(advance, go_back, len(tables), reverse)
+    totals, stacked = sweep.run(first, totals, given, count)
     sums = [convert(g, x.dtype) for g, x in zip(totals[len(carried) :], summed, strict=True)]
     found = totals[: len(carried)] + stacked + sums
     return list(compress(found, compress(is_linear, flags)))
@@ -171,15 +172,19 @@ class _Sweep:
     """Visits a loop's turns from the last to the first, each with the state that it began with.
 
     `advance(state, row)` gives the next state. `go_back(totals, state, row)` is a backward turn.
+    Only the first `fixed` tables go to `advance`. The others hold cotangents, and a state that came
+    out of a loop over those would count as linear in them.
     """
 
     def __init__(
         self,
         advance: Callable[[Values, Values], Values],
         go_back: Callable[[Values, Values, Values], tuple[Values, Values]],
+        fixed: int,
         reverse: bool,
     ) -> None:
-        self._advance, self._go_back, self._reverse = advance, go_back, reverse
+        self._advance, self._go_back = advance, go_back
+        self._fixed, self._reverse = fixed, reverse
 
     def run(self, state: Values, totals: Values, tables: Values, count: int) -> Any:
         """Keeps the state only at the start of each block, and works a block's states out anew.
@@ -196,14 +201,13 @@ class _Sweep:
         cut = [reshape(x, (blocks, size, *x.shape[1:])) for x in _rows(tables, main)]
 
         def skip(state: Values, block: Values) -> tuple[Values, Values]:
-            return loop(lambda *given: (self._advance(*given), []), state, block, size, reverse)[
-                0
-            ], state
+            after, _ = loop(lambda *given: (self._advance(*given), []), state, block, size, reverse)
+            return after, state
 
         def go_back(totals: Values, given: Values) -> tuple[Values, Values]:
             return self._block(given[:kept], totals, given[kept:], size)
 
-        state, starts = loop(skip, state, cut, blocks, reverse)
+        state, starts = loop(skip, state, cut[: self._fixed], blocks, reverse)
         totals, ends = self._block(state, totals, _rows(tables, tail), rest)
         totals, found = loop(go_back, totals, starts + cut, blocks, not reverse)
         found = [reshape(x, (len(main), *x.shape[2:])) for x in found]
@@ -221,7 +225,7 @@ class _Sweep:
         def go_back(totals: Values, row: Values) -> tuple[Values, Values]:
             return self._go_back(totals, row[: len(state)], row[len(state) :])
 
-        _, states = loop(record, state, tables, count, self._reverse)
+        _, states = loop(record, state, tables[: self._fixed], count, self._reverse)
         return loop(go_back, totals, states + tables, count, not self._reverse)
 
 

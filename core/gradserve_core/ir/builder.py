@@ -73,7 +73,8 @@ class Builder:
         budget = self.budget
         if len(self._equations) >= budget.most or budget.used + more > PASSES * budget.most:
             detail = "the program is too long once it is differentiated"
-            raise TooLargeError(f"{detail}; nest fewer derivatives, or raise --max-steps")
+            advice = "write a long loop with functions.scan, nest fewer derivatives"
+            raise TooLargeError(f"{detail}; {advice}, or raise --max-steps")
 
 
 def check_room(equations: int) -> None:
