@@ -1,4 +1,4 @@
-"""Rewrites openapi.json from the app. `make openapi` runs it."""
+"""Rewrites openapi.json from the app. `make generate` runs it."""
 
 import json
 from pathlib import Path

@@ -59,7 +59,7 @@ def test_settings_come_from_the_environment_too():
 
 def test_the_committed_spec_is_current(http):
     committed = json.loads((ROOT / "openapi/openapi.json").read_text())
-    assert http.get("/openapi.json").json() == committed, "run `make openapi`"
+    assert http.get("/openapi.json").json() == committed, "run `make generate`"
 
 
 def test_the_specs_examples_run_and_its_schemas_hold(http):
