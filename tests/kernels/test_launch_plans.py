@@ -100,11 +100,15 @@ def _compiler_log(text, architecture, *names):
 
     if architecture not in nvrtc.getSupportedArchs():
         pytest.skip(f"this NVRTC is older than sm_{architecture}")
+    # Not optimising halves the time. `make test-oldest` has CUDA 12, and runs the optimiser too.
+    options = [*OPTIONS, *CUPY_OPTIONS]
+    if nvrtc.getVersion() >= (13, 0):
+        options.append("--Ofast-compile=max")
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     try:
         for name in names:
             nvrtc.addNameExpression(program, name)
-        nvrtc.compileProgram(program, [*OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}"])
+        nvrtc.compileProgram(program, [*options, f"-arch=sm_{architecture}"])
         return nvrtc.getProgramLog(program).strip("\0\n ")
     except nvrtc.NVRTCError:
         return f"{names} failed: {nvrtc.getProgramLog(program)}"
