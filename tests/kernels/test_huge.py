@@ -5,9 +5,12 @@ Inputs are small integers, so results are exact. CuPy checks them, a chunk at a 
 
 import math
 
+import numpy as np
 import pytest
 
 import gradserve_kernels as kernels
+from gradserve_kernels.devices import open_device
+from traced_jobs import job_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.huge, pytest.mark.xdist_group("one at a time")]
 CHUNK = 2**26
@@ -112,3 +115,19 @@ def test_set_value(cupy, broadcast):
         total = total + out_grad[rows, 4:].sum(0)
         assert broadcast or cupy.array_equal(value_grad[::-1][rows], out_grad[rows, 4:])
     assert not broadcast or cupy.array_equal(value_grad, total)
+
+
+def test_lookups_and_their_gradient(cupy):
+    rng = np.random.default_rng(0)
+    rows, columns = (rng.integers(-9, 9, n).astype("float32") for n in (2**19 + 9, 4096))
+    places = rng.integers(len(rows) - 20, len(rows), 50)
+    weights = rng.integers(-3, 4, (len(places), len(columns))).astype("float32")
+
+    def total(rows, columns):
+        return np.sum((rows[:, None] + columns)[places] * weights)
+
+    job = job_of(total, rows, columns, wrt=[0, 1])
+    found = {a.shape: a.get() for a in open_device("cuda").run(job, {}).values()}
+    assert found[()] == np.sum((rows[places, None] + columns) * weights)
+    np.testing.assert_array_equal(found[rows.shape], np.bincount(places, weights.sum(1), len(rows)))
+    np.testing.assert_array_equal(found[columns.shape], weights.sum(0))
