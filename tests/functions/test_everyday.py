@@ -125,7 +125,7 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*as of SciPy 1.18")
 @pytest.mark.parametrize("name", CASES)
 def test_against_the_originals(client, name):
     check_function(client, *CASES[name])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib import NumpyVersion
 
 from function_checks import assert_same, check_function, results_of
 from gradserve import InvalidArgumentError, TraceError, grad
@@ -141,6 +142,17 @@ def test_order_in_any_dtype(client, dtype):
 
     ends = [np.iinfo(dtype).min, np.iinfo(dtype).max] if "int" in dtype else [0, 5]
     assert_as_numpy(client, use, RNG.choice(np.array([*ends, 1, 2], dtype), (4, 6)))
+
+
+@pytest.mark.skipif(NumpyVersion(np.__version__) < "2.5.0", reason="descending is new in NumPy 2.5")
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int64", "uint64", "float64"])
+def test_descending_order_is_stable_with_nan_last(client, dtype):
+    def use(x):
+        return np.sort(x, 0, descending=True), np.argsort(x, stable=True, descending=True)
+
+    values = [np.iinfo(dtype).min, np.iinfo(dtype).max, 1, 2] if "int" in dtype else HARD
+    assert_as_numpy(client, use, RNG.choice(np.array(values, dtype), (9, 30)))
+    check_function(client, use, X)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])

@@ -36,10 +36,13 @@ def _sort(
     np.sort([0], kind=kind, order=order, stable=stable)
     if op == "sort" and axis is not None:
         normalize_axis_index(axis, np.ndim(a))
-    if descending:
-        raise TraceError(f"np.{op} cannot be traced with descending=True; sort -x instead")
     x, axis = real_lanes(f"np.{op}", a, axis)
-    return step(op, {"x": x}, axis=axis)
+    if not descending:
+        return step(op, {"x": x}, axis=axis)
+    # Both reverse the order and leave NaN last. Negating an integer could overflow.
+    reverse = np.negative if has_gradient(x.dtype) else np.invert
+    found = step(op, {"x": lift(reverse(x))}, axis=axis)
+    return lift(reverse(found)) if op == "sort" else found
 
 
 def _partition(
