@@ -9,11 +9,11 @@ from contextlib import suppress
 import httpx
 import numpy as np
 import pytest
-import test_tracing
 
 import gradserve
 import rigged
 import runaways
+import traced_functions
 from clusters import HEAD, running_cluster, two_nodes
 from gradserve import Client
 from problems import check_reduction, check_set_value, check_topk, reduction_inputs
@@ -105,11 +105,11 @@ def test_the_ops_keys_and_limits_are_a_single_servers(server, http, client):
 def test_each_clients_refs_stay_together(server, http):
     homes = set()
     for _ in range(20):
-        with Client(server.url, KEY) as client, client.put(test_tracing.HAZARD) as hazard:
-            kept = client.grad(test_tracing.book, keep=True)(
-                0.0, hazard, client.put(test_tracing.CASH)
+        with Client(server.url, KEY) as client, client.put(traced_functions.HAZARD) as hazard:
+            kept = client.grad(traced_functions.book, keep=True)(
+                0.0, hazard, client.put(traced_functions.CASH)
             )
-            assert kept.numpy() == test_tracing.BY_SHIFT
+            assert kept.numpy() == traced_functions.BY_SHIFT
             (home,) = replicas(http, **{"X-Session-ID": hazard._session})
             homes.add(home)
     assert len(homes) == 2

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import adapted
 import numpy as np
 import pytest
-import test_tracing
 from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
 
 import gradserve_kernels
+import traced_functions
 from traced_functions import aliased
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -43,16 +43,16 @@ def test_each_op_eagerly_jitted_and_mapped(ops, name):
     assert_close(jax.jit(mapped)(scales), np.multiply.outer(scales, grad))
 
 
-@pytest.mark.parametrize("function", test_tracing.CASES.values(), ids=test_tracing.CASES)
+@pytest.mark.parametrize("function", traced_functions.CASES.values(), ids=traced_functions.CASES)
 def test_a_mapped_function_agrees_with_a_loop(client, function):
-    xs, y = np.stack([test_tracing.X + shift for shift in (0, 0.1, 0.2)]), test_tracing.Y
+    xs, y = np.stack([traced_functions.X + shift for shift in (0, 0.1, 0.2)]), traced_functions.Y
     offloaded = Offload(client).function(function)
     outs, pullback = jax.vjp(jax.vmap(offloaded, (0, None)), jnp.asarray(xs), jnp.asarray(y))
     weights = np.random.default_rng(0).normal(size=outs.shape)
     by_xs, by_y = pullback(weights)
     for x, out, weight, by_x in zip(xs, outs, weights, by_xs, strict=True):
         assert_close(out, function(x.copy(), y.copy()))
-        wanted = [test_tracing.differences(function, [x, y], place, weight) for place in (0, 1)]
+        wanted = [traced_functions.differences(function, [x, y], place, weight) for place in (0, 1)]
         np.testing.assert_allclose(by_x, wanted[0], 1e-5, 1e-5)
         by_y -= wanted[1]
     np.testing.assert_allclose(by_y, 0, atol=1e-3)

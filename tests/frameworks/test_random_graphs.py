@@ -13,6 +13,15 @@ POSITIVE = ["log", "log1p", "sqrt"]
 COMPARISONS = ["less", "less_equal", "greater", "greater_equal", "not_equal"]
 
 
+def logsumexp(t, axes, keep):
+    """PyTorch's own rounds log(1 + tiny) to 0, where a later `abs` has another gradient."""
+    top = t.detach().amax(axes, True)
+    is_top = t.detach() == top
+    terms = torch.where(is_top, (t - top).expm1(), (t - top).exp())
+    result = top + (terms.sum(axes, True) + (is_top.sum(axes, True) - 1)).log1p()
+    return result if keep else result.squeeze(axes)
+
+
 class Builder:
     """Builds one graph twice: as a request's steps, and as PyTorch's tensors."""
 
@@ -103,7 +112,7 @@ class Builder:
         if "norm" in op:
             result = torch.linalg.vector_norm(t, options.get("porder", 2), axes, keep)
         else:
-            result = getattr(torch, op.replace("min", "amin"))(t, axes, keep)
+            result = {"amax": torch.amax, "min": torch.amin}.get(op, logsumexp)(t, axes, keep)
         return self.add(result, op, x=x, axis=axes, keepdim=keep, **options)
 
     def scanning(self, x, t):
