@@ -115,7 +115,7 @@ CASES = {
     "counting": (
         lambda x, y, k: (
             (special.binom(x, y), special.binom(y, k), special.comb(y + 3, k)),
-            (special.comb(k[:, None], k), special.comb(k[:, None], k, repetition=True)),
+            (special.comb(k[:, None], k), special.comb(k[1:, None], k, repetition=True)),
             (special.factorial(k - 1), special.factorial(y)),
         ),
         X,
@@ -129,6 +129,13 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_against_the_originals(client, name):
     check_function(client, *CASES[name])
+
+
+def test_the_only_choice_from_no_items_is_the_empty_one(client):
+    """SciPy 1.15 counts no choice at all, so it cannot be the reference here."""
+    with client.put(np.arange(3)) as k:
+        found = client.run(lambda k: special.comb(0, k, repetition=True), k)
+    np.testing.assert_array_equal(found, [1, 0, 0])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
