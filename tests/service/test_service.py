@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from importlib.util import find_spec
 
 import httpx
 import jsonschema
@@ -21,6 +22,8 @@ from gradserve_service.service import Service
 from servers import COMMAND, ROOT, running_server
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+# On macOS the tests run without CuPy.
+LACKING = "CUDA" if find_spec("cupy") else "CuPy is not installed"
 
 
 def test_health_and_info(http, server, device):
@@ -39,7 +42,7 @@ def test_auto_says_why_it_took_the_cpu():
 
 
 @pytest.mark.parametrize(
-    ("name", "says"), [("cuda", "CUDA"), ("cuda:7", "CUDA"), ("gpu", "cuda:N")]
+    ("name", "says"), [("cuda", LACKING), ("cuda:7", LACKING), ("gpu", "cuda:N")]
 )
 def test_a_device_that_cannot_be_had_stops_the_start(name, says):
     command = [*COMMAND, "serve", "--port=0", "--device", name]
