@@ -14,7 +14,10 @@ COMPARISONS = ["less", "less_equal", "greater", "greater_equal", "not_equal"]
 
 
 def logsumexp(t, axes, keep):
-    """PyTorch's own rounds log(1 + tiny) to 0, where a later `abs` has another gradient."""
+    """A reference that keeps a tiny positive result, which torch.logsumexp rounds to 0.
+
+    That matters when `abs` comes next, because its gradient is 1 just above 0, but 0 at 0.
+    """
     top = t.detach().amax(axes, True)
     is_top = t.detach() == top
     terms = torch.where(is_top, (t - top).expm1(), (t - top).exp())

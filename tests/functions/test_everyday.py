@@ -132,7 +132,7 @@ def test_against_the_originals(client, name):
 
 
 def test_the_only_choice_from_no_items_is_the_empty_one(client):
-    """SciPy 1.15 counts no choice at all, so it cannot be the reference here."""
+    """SciPy 1.15 wrongly gives 0 for comb(0, 0) with repetition, so it is not the reference."""
     with client.put(np.arange(3)) as k:
         found = client.run(lambda k: special.comb(0, k, repetition=True), k)
     np.testing.assert_array_equal(found, [1, 0, 0])

@@ -39,7 +39,8 @@ def _sort(
     x, axis = real_lanes(f"np.{op}", a, axis)
     if not descending:
         return step(op, {"x": x}, axis=axis)
-    # Both reverse the order and leave NaN last. Negating an integer could overflow.
+    # Sorting negated floats gives descending order with NaN still last, as NumPy has it.
+    # Integers have their bits inverted instead, since negating them could overflow.
     reverse = np.negative if has_gradient(x.dtype) else np.invert
     found = step(op, {"x": lift(reverse(x))}, axis=axis)
     return lift(reverse(found)) if op == "sort" else found
