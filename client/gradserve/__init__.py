@@ -18,6 +18,7 @@ from gradserve_core.errors import (
     TransportError,
     UnauthorizedError,
     UnknownOpError,
+    UnknownProgramError,
     UnknownRefError,
     UnsupportedMediaTypeError,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "TransportError",
     "UnauthorizedError",
     "UnknownOpError",
+    "UnknownProgramError",
     "UnknownRefError",
     "UnsupportedMediaTypeError",
     "grad",

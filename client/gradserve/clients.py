@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from gradserve.handles import Handle
 from gradserve.http.async_pool import AsyncPool
 from gradserve.http.attempts import Attempts
-from gradserve.http.calls import Call
+from gradserve.http.calls import Call, Dialogue
 from gradserve.http.destination import DEFAULT_URL, Destination, Trust
 from gradserve.http.retries import Retries
 from gradserve.http.transport import SocketTransport
 from gradserve.remote import Info, Kept, Remote
+from gradserve_core.errors import GradserveError
 from gradserve_core.gradients import Gradient, Pair
 
 # With `keep`, a gradient is a handle instead.
@@ -85,6 +86,19 @@ class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
                 return reply.result()
             time.sleep(attempts.pause)
 
+    def _converse(self, dialogue: Dialogue) -> Any:
+        try:
+            call = next(dialogue)
+            while True:
+                try:
+                    result = self._perform(call)
+                except GradserveError as error:
+                    call = dialogue.throw(error)
+                else:
+                    call = dialogue.send(result)
+        except StopIteration as end:
+            return end.value
+
     def close(self) -> None:
         if transport := self._transports.pop(os.getpid(), None):
             transport.close()
@@ -113,6 +127,19 @@ class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]],
                         attempts.progress.moved(len(chunk))
                 return reply.result()
             await asyncio.sleep(attempts.pause)
+
+    async def _converse(self, dialogue: Dialogue) -> Any:
+        try:
+            call = next(dialogue)
+            while True:
+                try:
+                    result = await self._perform(call)
+                except GradserveError as error:
+                    call = dialogue.throw(error)
+                else:
+                    call = dialogue.send(result)
+        except StopIteration as end:
+            return end.value
 
     async def aclose(self) -> None:
         if transport := self._transports.pop(os.getpid(), None):

@@ -31,8 +31,11 @@ class Handle(Findable, Symbolic):
 
     def free(self) -> Any:
         """Frees the tensor on the server. It does nothing if the server no longer has it."""
-        call = Call("DELETE", f"tensors/{self.ref}", session=self._session)
-        return self._perform(call._replace(idempotency_key=unique_id()))
+        return self._perform(self._freeing())
+
+    def _freeing(self) -> Call:
+        path = f"tensors/{self.ref}"
+        return Call("DELETE", path, session=self._session, idempotency_key=unique_id())
 
     def __enter__(self) -> Self:
         return self

@@ -10,8 +10,9 @@ import numpy as np
 
 from gradserve.graph_requests import GraphRequest, differentiate
 from gradserve.handles import Handle
-from gradserve.http.calls import Call, unique_id
+from gradserve.http.calls import Call, Dialogue, unique_id
 from gradserve.http.wire import Body
+from gradserve.jit.functions import Jitted
 from gradserve.lost_handles import with_argument_named
 from gradserve.registry import Findable
 from gradserve.tracing import trees
@@ -33,6 +34,9 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
 
     @abstractmethod
     def _perform(self, call: Call) -> Any: ...
+
+    @abstractmethod
+    def _converse(self, dialogue: Dialogue) -> Any: ...
 
     def info(self) -> Info:
         """The server's version, device, ops and limits."""
@@ -58,6 +62,22 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
 
         request["keep"] = list(compress(outputs, kept))
         return self._post_graph("run", request, pick, partial(with_argument_named, arguments, {}))
+
+    def jit(
+        self,
+        function: Callable[..., Any],
+        *,
+        static_argnums: int | Sequence[int] = (),
+        keep: Any = False,
+        donate_argnums: int | Sequence[int] = (),
+    ) -> Jitted:
+        """Like `run`, but the server compiles `function`, and a call sends only its arguments.
+
+        It is traced once for each signature of trees, shapes, dtypes and constants, so it sees what
+        it closes over as that was then. Arguments in `static_argnums` are constants. Handles in
+        `donate_argnums` are freed once a call has succeeded.
+        """
+        return Jitted(self, function, static_argnums, keep, donate_argnums)
 
     def value_and_grad(
         self,

@@ -11,7 +11,7 @@ import msgspec
 from cachetools import LRUCache
 
 from gradserve_compiler import running
-from gradserve_compiler.long_programs import LongSteps, NeedsProcessError
+from gradserve_compiler.long_programs import LongSteps, needs_planning
 from gradserve_compiler.plans import Plan, Request
 from gradserve_compiler.reading.literals import Literals
 from gradserve_compiler.reading.requests import INPUTS
@@ -79,16 +79,8 @@ class Planner:
         `outputs` is a list of names, or a map from the reply's keys to names. The steps grad, vjp,
         jvp, jacobian, hessian, hvp and vmap hold a `function` of further steps, and may be nested.
         """
-        given: Any = outputs
-        if isinstance(given, list) and all(isinstance(name, str) for name in given):
-            given = dict(zip(given, given, strict=True))
-        if not isinstance(given, dict) or not all(isinstance(key, str) for key in given):
-            raise wrong("outputs", "a list of names, or a map of them", outputs)
-        if len(given) > (most := TENSORS_PER_STEP * self._max_steps):
-            raise TooLargeError(
-                f"there are {len(given):,} outputs; the most is {most:,}", "outputs"
-            )
-        return self._job("run", _by_field(inputs), steps, {"outputs": given})
+        named = named_outputs(outputs, self._max_steps)
+        return self._job("run", _by_field(inputs), steps, {"outputs": named})
 
     def _job(
         self,
@@ -142,7 +134,7 @@ class Planner:
         with self._lock:
             known = {key[1]: self._cache[key][1] for key in list(self._cache) if key[0] == rest}
         types = {field: TensorType(x.shape, x.dtype) for field, x in request.tensors.items()}
-        raise NeedsProcessError(request._replace(tensors=types), steps, known)
+        raise needs_planning(request._replace(tensors=types), steps, known)
 
     def _find(self, key: object) -> Any:
         with self._lock:
@@ -152,6 +144,18 @@ class Planner:
         if size < MOST_CACHED:
             with self._lock:
                 self._cache[key] = size + 1, value
+
+
+def named_outputs(outputs: object, max_steps: float) -> dict[str, Any]:
+    """Checks a run's `outputs`, and gives them as a map from the reply's keys to names."""
+    given = outputs
+    if isinstance(given, list) and all(isinstance(name, str) for name in given):
+        given = dict(zip(given, given, strict=True))
+    if not isinstance(given, dict) or not all(isinstance(key, str) for key in given):
+        raise wrong("outputs", "a list of names, or a map of them", outputs)
+    if len(given) > (most := TENSORS_PER_STEP * max_steps):
+        raise TooLargeError(f"there are {len(given):,} outputs; the most is {most:,}", "outputs")
+    return given
 
 
 def _by_field(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -60,6 +60,12 @@ class UnknownRefError(GradserveError):
     code, status = "unknown_ref", 404
 
 
+class UnknownProgramError(GradserveError):
+    """The server does not hold that prepared program. Prepare it again."""
+
+    code, status = "unknown_program", 404
+
+
 class StalledError(GradserveError):
     """The request's body stopped arriving."""
 

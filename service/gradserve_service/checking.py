@@ -1,11 +1,11 @@
 """Checks each kind of request, and turns it into the one form that the pipeline executes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Raw
 
-from gradserve_compiler.long_programs import Planned
 from gradserve_compiler.planner import BLOCK_BYTES, TENSORS_PER_STEP, Planner, arranged
 from gradserve_compiler.plans import UNROLLED
 from gradserve_core.checks import check_flag, wrong
@@ -43,20 +43,24 @@ class CheckedRequest(NamedTuple):
     # allocate, which can take any time.
     timing_key: int | None = None
     heaviest_step: Culprit | None = None
+    # These refs are freed once the request has succeeded.
+    donated: Sequence[str] = ()
+    # If this is set, it takes the kept outputs in place of the store, and gives the reply.
+    hold: Callable[[Mapping[str, Array]], Awaitable[object]] | None = None
 
 
 class Received(NamedTuple):
     """A request's body before it is checked.
 
-    Unless `may_plan` is set, a graph that has no cached plan raises NotPlannedError. A long one
-    raises NeedsProcessError, unless it has been `planned`.
+    Unless `may_plan` is set, a graph that has no cached plan raises NotPlannedError. A long one,
+    or a new program to prepare, raises NeedsProcessError until `planned` has the process's answer.
     """
 
     body: memoryview
     encoding: Encoding
     lease: Lease
     may_plan: bool
-    planned: Planned | None = None
+    planned: Any = None
 
 
 Check: TypeAlias = Callable[[Received], CheckedRequest]
@@ -67,8 +71,8 @@ class RequestChecker:
 
     def __init__(self, service: Service) -> None:
         self._device, self._settings = service.device, service.settings
-        block_bytes = min(BLOCK_BYTES, self._settings.max_device_bytes // 4)
-        planner = Planner(self._settings.max_steps, block_bytes)
+        self._block_bytes = min(BLOCK_BYTES, self._settings.max_device_bytes // 4)
+        planner = Planner(self._settings.max_steps, self._block_bytes)
         self._planners = {True: planner, False: planner.without_planning()}
         self._graph_decoder = RequestDecoder("a graph", planner.graph)
         self._run_decoder = RequestDecoder("a run", planner.run)
@@ -98,7 +102,7 @@ class RequestChecker:
         reader, options, tensors = self._program(self._run_decoder, received)
         inputs, keep = self._inputs(reader, tensors["inputs"]), options.pop("keep", False)
         job = self._planners[received.may_plan].run(inputs, **options)
-        return self._from_job(job, _kept_outputs(keep, job), reader, _arranged_outputs)
+        return self._from_job(job, kept_outputs(keep, job), reader, arranged_outputs)
 
     def _program(
         self, decoder: RequestDecoder, received: Received
@@ -133,22 +137,36 @@ class RequestChecker:
     def _from_job(
         self, job: Job, kept: Collection[str], reader: FieldReader, arrange: Callable[[Any], object]
     ) -> CheckedRequest:
+        uploads = [a for a in job.inputs.values() if id(a) not in reader.resident_ids]
+        size, seconds = self._job_costs(job, uploads, kept)
+        seconds += reader.unread_numbers * SECONDS_PER_NUMBER
+        is_timed = not (kept or reader.unread_numbers)
+        timing_key = hash((job.family, job.spec, size, *job.outputs.values())) if is_timed else None
+        costs = size, reader.decoded_bytes, seconds
+        run = self._runner(job, reader)
+        return CheckedRequest(
+            run, job.outputs, kept, *costs, arrange, timing_key, job.heaviest_step
+        )
+
+    def _runner(
+        self, job: Job, reader: FieldReader | None
+    ) -> Callable[[Mapping[str, Array]], dict[str, float]]:
+        if not (reader and reader.unread_numbers):
+            return partial(self._device.run_from_host, job)
+
         def run(outputs: Mapping[str, Array]) -> dict[str, float]:
             read = job._replace(inputs=reader.with_lists_read(job.inputs))
             return self._device.run_from_host(read, outputs)
 
-        uploads = [a for a in job.inputs.values() if id(a) not in reader.resident_ids]
-        size = self._device.peak_memory(job, uploads, bool(kept))
+        return run
+
+    def _job_costs(
+        self, job: Job, uploads: Sequence[Array], kept: Collection[str]
+    ) -> tuple[int, float]:
+        """Returns the device memory that the job must claim, and a lower estimate of its time."""
         moved = total_bytes([*uploads, *(a for name, a in job.outputs.items() if name not in kept)])
-        seconds = (
-            self._least_seconds(job.work, moved, reader) + job.kernel_runs * SECONDS_PER_KERNEL
-        )
-        request = CheckedRequest(
-            run, job.outputs, kept, size, reader.decoded_bytes, seconds, arrange
-        )
-        is_timed = not (kept or reader.unread_numbers)
-        timing_key = hash((job.family, job.spec, size, *job.outputs.values())) if is_timed else None
-        return request._replace(timing_key=timing_key, heaviest_step=job.heaviest_step)
+        seconds = self._device.least_seconds(job.work, moved) + job.kernel_runs * SECONDS_PER_KERNEL
+        return self._device.peak_memory(job, uploads, bool(kept)), seconds
 
     def _copy(self, source: Array, keep: bool, reader: FieldReader) -> CheckedRequest:
         def run(outputs: Mapping[str, Array]) -> dict[str, float]:
@@ -167,7 +185,7 @@ class RequestChecker:
         return self._device.least_seconds(work, moved) + reader.unread_numbers * SECONDS_PER_NUMBER
 
 
-def _kept_outputs(keep: object, job: Job) -> Collection[str]:
+def kept_outputs(keep: object, job: Job) -> Collection[str]:
     """Returns the outputs that /run's `keep` selects. It is a flag or a list of output keys."""
     if isinstance(keep, bool):
         return job.outputs if keep else ()
@@ -178,5 +196,5 @@ def _kept_outputs(keep: object, job: Job) -> Collection[str]:
     return {f"outputs.{key}" for key in keep}
 
 
-def _arranged_outputs(outputs: Mapping[str, Any]) -> object:
+def arranged_outputs(outputs: Mapping[str, Any]) -> object:
     return {"outputs": {name.removeprefix("outputs."): each for name, each in outputs.items()}}

@@ -44,6 +44,7 @@ class Metrics:
         gauge("ready", "1 while /health/ready passes.", now=lambda: service.lifecycle.is_ready)
         gauge("in_flight", "Requests served or waiting.", now=lambda: admission.in_flight)
         gauge("refs", "Resident tensors.", now=lambda: len(service.store))
+        gauge("programs", "Prepared programs.", now=lambda: len(service.programs))
         gauge("kernels", "Kernels compiled or loaded from disk.", now=kernels_ready)
         gauge(
             "queued",

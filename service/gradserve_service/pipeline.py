@@ -3,12 +3,13 @@
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import anyio
 
-from gradserve_compiler.long_programs import NeedsProcessError
+from gradserve.http.wire import MOST_REPEATED_BYTES
 from gradserve_compiler.planner import NotPlannedError
+from gradserve_compiler.worker import NeedsProcessError
 from gradserve_core.errors import (
     BusyError,
     DeadlineExceededError,
@@ -16,6 +17,7 @@ from gradserve_core.errors import (
     InvalidArgumentError,
     TooLargeError,
 )
+from gradserve_kernels.runtime.job import total_bytes
 from gradserve_service import deadlines
 from gradserve_service.checking import Check, CheckedRequest, Received
 from gradserve_service.codec.encodings import (
@@ -32,12 +34,15 @@ from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer
 from gradserve_service.logs import log
 from gradserve_service.service import Service
+from gradserve_service.store.receipts import HEADER, Receipt
 from gradserve_service.store.tensors import Lease
 
 # A body this small needs no claim before it is read, since the connection buffers that much.
 UNCLAIMED_BYTES = 64 * 1024
 # Checking holds the GIL, so more threads for one key would only slow the other keys down.
 CHECKERS_PER_KEY = 2
+# Freeing more than this takes longer than handing it to a thread.
+FREED_ON_THE_LOOP = 16 * 2**20
 
 
 class Pipeline:
@@ -62,6 +67,8 @@ class Pipeline:
                 Transfer(exchange, self._settings.stall_seconds) as transfer,
             ):
                 parts = await self._reply(check, encoding, exchange, transfer, claim, lease)
+                if lease.donated:
+                    await self._free(lease.donated)
                 claim.shrink(Memory(min(claim.held.host, size := sum(map(len, parts)))))
                 if size > UNCLAIMED_BYTES:
                     await self._loop_turns.take(exchange.key, size)
@@ -96,24 +103,48 @@ class Pipeline:
         async with service.receipts.of(exchange, body) as receipt:
             if receipt.stored:
                 lease.renew(receipt.refs)
+            if receipt.encoded:
+                return [receipt.encoded]
             if receipt.reply is not None:
                 return encoding.encode(receipt.reply)
             received = Received(body, encoding, lease, False)
             request = await self._check(check, received, claim, transfer)
             if request.kept and not receipt.stored:
-                service.store.check_room(claim.key, [request.outputs[n] for n in request.kept])
+                types = [request.outputs[name] for name in request.kept]
+                await service.programs.make_room(claim.key, types)
+            if request.donated and receipt.request:
+                _check_repeatable(request)
             total = self._memory_for(request, encoding, claim, len(body))
             try:
                 done = await self._execute(request, encoding, exchange, transfer, claim, total)
             except DeadlineExceededError:
                 raise deadlines.stopped_error(request, self._settings.deadline_seconds) from None
-            if not request.kept:
-                return cast(list[Any], done)
-            kept = {name: done[name] for name in request.kept}
-            receipt.stored = receipt.stored or service.store.add(claim.key, kept)
-            reply = request.arrange(done | receipt.stored)
-            receipt.reply = reply if len(kept) == len(done) else None
-            return encoding.encode(reply)
+            if request.hold:
+                return encoding.encode(await request.hold(done))
+            parts: list[Any] = done
+            if request.kept:
+                parts = encoding.encode(self._store(request, done, claim.key, receipt))
+            if request.donated:
+                lease.donated = service.store.take(request.donated)
+                receipt.encoded = b"".join(parts) if receipt.request else b""
+            return parts
+
+    def _store(
+        self, request: CheckedRequest, outputs: dict[str, Any], key: int, receipt: Receipt
+    ) -> object:
+        """Stores the kept outputs, unless an earlier try did, and returns the reply."""
+        kept = {name: outputs[name] for name in request.kept}
+        receipt.stored = receipt.stored or self._service.store.add(key, kept)
+        reply = request.arrange(outputs | receipt.stored)
+        receipt.reply = reply if len(kept) == len(outputs) else None
+        return reply
+
+    async def _free(self, arrays: list[Any]) -> None:
+        """Lets go of donated arrays. On a GPU that may wait for other requests' kernels."""
+        if self._service.admission.in_flight == 1 and total_bytes(arrays) <= FREED_ON_THE_LOOP:
+            arrays.clear()
+        else:
+            await anyio.to_thread.run_sync(arrays.clear)
 
     async def _check(
         self, check: Check, received: Received, claim: Claim, transfer: Transfer
@@ -121,7 +152,7 @@ class Pipeline:
         """Checks the request on the event loop if that is quick, and otherwise on a thread.
 
         Long bodies and new graphs go to the thread, so that they delay no other request. A long
-        graph that is new goes on to a process.
+        graph that is new, or a program to compile, goes on to a process.
         """
         if not received.encoding.has_more_plain_bytes(received.body, LIGHT_BYTES):
             with suppress(NotPlannedError):
@@ -140,7 +171,7 @@ class Pipeline:
                 return await on_thread(may_plan=True)
             except NeedsProcessError as needed:
                 planned = await self._planning.plan(needed, claim)
-            return await on_thread(planned=planned)
+            return await on_thread(may_plan=True, planned=planned)
 
     def _memory_for(
         self, request: CheckedRequest, encoding: Encoding, claim: Claim, body: int
@@ -172,7 +203,8 @@ class Pipeline:
                 empty = service.device.resident if name in request.kept else service.pool.array
                 outputs[name] = empty(shape, dtype)
             exchange.phases |= request.run(outputs)
-            return outputs if request.kept else encoding.encode(request.arrange(outputs))
+            is_held = request.kept or request.hold
+            return outputs if is_held else encoding.encode(request.arrange(outputs))
 
         async def prepare() -> None:
             # Device memory is claimed only now, so that queued jobs keep none from other keys.
@@ -210,3 +242,14 @@ class Pipeline:
         if (buffer := pool.take_if_ready(size)) is None:
             buffer = await anyio.to_thread.run_sync(pool.take, size)
         return buffer.data
+
+
+def _check_repeatable(request: CheckedRequest) -> None:
+    """A repeat cannot compute from inputs that were freed, so the first reply is kept for it."""
+    size = total_bytes(each for name, each in request.outputs.items() if name not in request.kept)
+    if size > MOST_REPEATED_BYTES:
+        raise TooLargeError(
+            f"a call with donate and an {HEADER} may send back {MOST_REPEATED_BYTES:,} bytes of "
+            f"tensors, not {size:,}; keep the large outputs, or free the refs afterwards",
+            "donate",
+        )

@@ -11,18 +11,25 @@ from starlette.types import Receive, Scope, Send
 
 from gradserve_core.errors import UnknownOpError, quote
 from gradserve_kernels.ops import OPS
-from gradserve_service.checking import RequestChecker
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.openapi import spec
 from gradserve_service.pipeline import Pipeline
+from gradserve_service.program_checks import ProgramChecker, calling, preparing
 from gradserve_service.service import Service
 
 Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 
 
 def add_tensor_routes(app: FastAPI, service: Service) -> None:
-    pipeline, checker = Pipeline(service), RequestChecker(service)
+    pipeline, checker = Pipeline(service), ProgramChecker(service)
+
+    def call(exchange: Exchange) -> Awaitable[None]:
+        return pipeline.answer(partial(checker.call, exchange.parameters["program"]), exchange)
+
+    # Routes are tried in order, and this one has the lightest calls.
+    _add_post(app, "/programs/{program}", call, spec.call(calling))
     for path, check, described in [
+        ("/programs", checker.prepare, spec.prepare(preparing)),
         ("/grad", checker.graph, spec.graph()),
         ("/run", checker.run, spec.run()),
         *((f"/grad/{op.name}", checker.gradient(op), spec.gradient(op)) for op in OPS),
@@ -58,7 +65,9 @@ class _HandlerResponse(Response):
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._handler(scope["exchange"])
+        exchange = scope["exchange"]
+        exchange.parameters = scope["path_params"]
+        await self._handler(exchange)
 
 
 def _add_post(app: FastAPI, path: str, handler: Handler, described: dict[str, Any]) -> None:

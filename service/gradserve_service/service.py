@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from gradserve_compiler import running
+from gradserve_compiler.disk_cache import DiskCache
 from gradserve_core.dtypes import DTYPES, MASK, NAMES, SPELLINGS, DType
 from gradserve_core.errors import DeviceLostError, quote
 from gradserve_kernels.devices import open_device
@@ -24,6 +25,7 @@ from gradserve_service.execution.executor import Executor
 from gradserve_service.http.descriptors import DescriptorReserve
 from gradserve_service.lifecycle import Lifecycle
 from gradserve_service.logs import log
+from gradserve_service.store.programs import Programs
 from gradserve_service.store.receipts import Receipts
 from gradserve_service.store.tensors import Store
 
@@ -46,6 +48,10 @@ class Service:
         self.admission, self.executor = Admission(settings), Executor(settings, device.workers)
         self.store, self.lifecycle = Store(settings, self.admission), Lifecycle()
         self.receipts, self.descriptors = Receipts(settings.ttl_seconds), DescriptorReserve()
+        self.programs = Programs(settings, self.store)
+        self.disk_cache = DiskCache(
+            settings.cache_dir, settings.max_cache_bytes, settings.key_count
+        )
         _limit_blas_threads()
         self._last_trim = monotonic()
         log.info(f"Computing on {device.name} ({device.description})", extra=settings.limits)
@@ -60,6 +66,7 @@ class Service:
                 self.descriptors.has_room()
                 self.receipts.expire()
                 await asyncio.to_thread(self.store.expire)
+                await asyncio.to_thread(self.programs.expire)
                 if not self.admission.in_flight:
                     await asyncio.to_thread(self.device.check)
                 if monotonic() - self._last_trim >= self.settings.trim_seconds:
@@ -122,7 +129,7 @@ def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
         max_host_bytes=settings.max_host_bytes or quarter,
         max_device_bytes=computing,
         max_store_bytes=stored,
-        max_key_bytes=settings.max_key_bytes or stored // max(1, len(set(settings.api_keys))),
+        max_key_bytes=settings.max_key_bytes or stored // settings.key_count,
     )
 
 

@@ -124,12 +124,13 @@ def assert_both_clients_work(url):
 
 @contextmanager
 def running_server(*flags, command=COMMAND, env=None, cwd=None):
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+    with tempfile.NamedTemporaryFile(suffix=".log") as log, tempfile.TemporaryDirectory() as cache:
+        own = {"GRADSERVE_WARM": "none", "GRADSERVE_CACHE_DIR": cache}
         process = subprocess.Popen(
             [*command, "serve", "--port", "0", *flags],
             stdout=log,
             stderr=log,
-            env=os.environ | {"GRADSERVE_WARM": "none"} | (env or {}),
+            env=os.environ | own | (env or {}),
             cwd=cwd,
         )
         try:

@@ -4,9 +4,9 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -68,6 +68,10 @@ class Call(NamedTuple):
         """
         parts = self.body.parts if self.body else []
         return any(np.may_share_memory(a, part) for a in self.into.values() for part in parts)
+
+
+# A dialogue yields calls, is sent each one's result or thrown its error, and returns its outcome.
+Dialogue: TypeAlias = Generator[Call, Any, Any]
 
 
 class _Problem(msgspec.Struct):

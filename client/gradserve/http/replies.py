@@ -24,8 +24,8 @@ _LONG_FORMS = {
     for kind, first, forms in [
         ("bytes", 0xC4, "BHI"),
         ("number", 0xCA, "fdBHIQ"),
-        ("text", 0xD9, "BH"),
-        ("list", 0xDC, "H"),
+        ("text", 0xD9, "BHI"),
+        ("list", 0xDC, "HI"),
         ("map", 0xDE, "H"),
     ]
     for marker, form in enumerate(forms, first)

@@ -18,6 +18,8 @@ PROBLEM = "application/problem+json"
 PROTOCOL = 2
 ALIGNMENT = 16
 MOST_TENSOR_BYTES = 2**32 - 1
+# The server keeps a donating call's reply for a retry. It may have this many bytes of tensors.
+MOST_REPEATED_BYTES = 2**20
 # HTTP libraries copy what a socket did not take at once, so they get slices no larger than this.
 SLICE_BYTES = 512 * 1024
 

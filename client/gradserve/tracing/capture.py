@@ -67,8 +67,15 @@ def capture_run(
 ) -> tuple[Graph, list[bool]]:
     """Arrays, handles and floats become stand-ins. Also tells which outputs are to be kept."""
     trace = Trace([])
+    return capture_on(
+        trace, lambda: function(*[_with_stand_ins(trace, each) for each in arguments]), keep
+    )
+
+
+def capture_on(trace: Trace, function: Callable[[], Any], keep: Any) -> tuple[Graph, list[bool]]:
+    """As `capture_run`, for a function that makes its own stand-ins."""
     with trace.recording():
-        result = _call(function, [_with_stand_ins(trace, each) for each in arguments], {})
+        result = _call(function, (), {})
         kept = trees.spread("keep", keep, result)
         if any(type(flag) is not bool for flag in kept):
             raise InvalidArgumentError("keep must be True, False, or a tree of those", "keep")
@@ -172,12 +179,12 @@ def _results(tree: Any, is_sent: Sequence[bool] | None) -> Results:
 def _with_stand_ins(trace: Trace, tree: Any) -> Any:
     leaves, structure = trees.flatten(tree)
     leaves = plain(leaves)
-    if not any(map(_is_stood_in, leaves)):
+    if not any(map(is_stood_in, leaves)):
         return tree
-    return structure.unflatten([_stand_in(trace, x) if _is_stood_in(x) else x for x in leaves])
+    return structure.unflatten([_stand_in(trace, x) if is_stood_in(x) else x for x in leaves])
 
 
-def _is_stood_in(leaf: object) -> bool:
+def is_stood_in(leaf: object) -> bool:
     """An array of a dtype that the wire lacks stays a constant, which goes when it is used."""
     if type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, np.floating | np.complexfloating):
         return getattr(leaf, "dtype", None) in NAMES

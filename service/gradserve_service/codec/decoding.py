@@ -21,12 +21,18 @@ class RequestDecoder:
     """Decodes the body of one route, whose arguments are those of the function `check`.
 
     Fields are at first only located, so that an error can name its field, and so that a field's
-    size is known before it is decoded.
+    size is known before it is decoded. Steps of over `long_bytes` are left for a process to decode.
     """
 
-    def __init__(self, title: str, check: Callable[..., object]) -> None:
-        self._title = title
-        self._parameters = parameters = parameters_of(check)
+    def __init__(
+        self,
+        title: str,
+        check: Callable[..., object],
+        keep: bool = True,
+        long_bytes: int = LONG_BYTES,
+    ) -> None:
+        self._title, self._long_bytes = title, long_bytes
+        self._parameters = parameters = parameters_of(check, keep)
         self._tensors = {name for name, each in parameters.items() if each.holds_tensors}
         self._required = {name for name, each in parameters.items() if each.required}
         self._has_program = "inputs" in parameters
@@ -44,7 +50,7 @@ class RequestDecoder:
                 raise InvalidArgumentError(f"{name} is required", name)
             if is_given and name in self._tensors:
                 tensors[name] = raw
-            elif name == "steps" and len(raw) > LONG_BYTES and self._has_program:
+            elif name == "steps" and len(raw) > self._long_bytes and self._has_program:
                 options[name] = LongSteps(memoryview(raw), isinstance(reader.encoding, Json))
             elif len(raw):
                 options[name] = reader.option(name, raw)

@@ -15,6 +15,7 @@ from gradserve_core.dtypes import (
     SPELLINGS,
     DType,
     Shape,
+    TensorType,
     check_shape,
     unsupported_dtype,
     widest,
@@ -27,6 +28,7 @@ from gradserve_service.codec.number_lists import NumberList
 
 ABSENT = Raw()
 TENSOR_LAYOUT = 'a tensor is {"dtype": "float32", "shape": [2, 3], "data": bytes or numbers}'
+TYPE_LAYOUT = 'as in {"dtype": "float32", "shape": [2, 3]}'
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError)
 # An option is decoded in one call. A longer one would hold the GIL, and so every request, too long.
 MOST_OPTION_BYTES = 256 * 1024
@@ -40,6 +42,11 @@ class _TensorMap(msgspec.Struct, forbid_unknown_fields=True):
     # These let a caller send back a reply's description of a resident tensor unchanged.
     ref: Raw = ABSENT
     expires_in: Raw = ABSENT
+
+
+class _TypeMap(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: str
+    shape: list[int]
 
 
 class FieldReader:
@@ -100,19 +107,37 @@ class FieldReader:
         """
         tensors, bare = {}, {}
         for name, raw in given.items():
-            if (form := self.encoding.form(raw)) == "map":
-                tensors[name] = self._typed(name, raw)
-            elif form == "plain":
+            if self._is_bare(name, raw):
                 bare[name] = raw
             else:
-                what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
-                raise InvalidArgumentError(f"{name} is {what}; {TENSOR_LAYOUT}", name)
+                tensors[name] = self._typed(name, raw)
         typed_dtypes = [a.dtype for name, a in tensors.items() if name not in ("indices", "out")]
         shared = widest([dtype for dtype in typed_dtypes if dtype in DTYPES])
         for name, raw in bare.items():
             dtype = {"indices": np.dtype("i8"), "out": np.dtype("f8")}.get(name, shared)
             tensors[name] = self._numbers(name, raw, dtype)
         return tensors
+
+    def tensor(self, field: str, raw: Raw, dtype: DType) -> NDArray[Any]:
+        """Reads one tensor, which has `dtype` if it is bare numbers."""
+        is_bare = self._is_bare(field, raw)
+        return self._numbers(field, raw, dtype) if is_bare else self._typed(field, raw)
+
+    def tensor_type(self, field: str, raw: Raw) -> TensorType:
+        try:
+            given = self.encoding.decode(memoryview(raw)[:MOST_OPTION_BYTES], _TypeMap)
+        except UNREADABLE as error:
+            detail = f"{field} must be a type, {TYPE_LAYOUT}: {str(error)[:120]}"
+            raise InvalidArgumentError(detail, field) from error
+        if given.dtype not in SPELLINGS:
+            raise unsupported_dtype(field, given.dtype)
+        return TensorType(check_shape(field, given.shape), SPELLINGS[given.dtype])
+
+    def _is_bare(self, field: str, raw: Raw) -> bool:
+        if (form := self.encoding.form(raw)) in ("bytes", "extension"):
+            what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
+            raise InvalidArgumentError(f"{field} is {what}; {TENSOR_LAYOUT}", field)
+        return form == "plain"
 
     def _typed(self, field: str, raw: Raw) -> NDArray[Any]:
         parts: _TensorMap = self._decoded(field, raw, _TensorMap)

@@ -31,7 +31,11 @@ class Settings:
     max_store_bytes: int = _setting(0, "For resident tensors. [default: half of the device's]")
     max_key_bytes: int = _setting(0, "One key's share of them. [default: an equal share]")
     max_key_refs: int = _setting(65536, "The most resident tensors of one key.")
-    ttl_seconds: float = _setting(3600.0, "A resident tensor is freed after this long unused.")
+    max_key_programs: int = _setting(256, "The most prepared programs of one key.")
+    max_program_bytes: int = _setting(GIB // 2, "For prepared programs; keys share it equally.")
+    cache_dir: str = _setting("", "Compiled programs are kept here. [default: ~/.cache/gradserve]")
+    max_cache_bytes: int = _setting(GIB, "For that folder; keys share it equally.")
+    ttl_seconds: float = _setting(3600.0, "A tensor or a program is freed after this long unused.")
     queue_seconds: float = _setting(10.0, "The longest wait for memory.")
     deadline_seconds: float = _setting(300.0, "A job is stopped once it has run this long.")
     stall_seconds: float = _setting(30.0, "How long a transfer may barely move.")
@@ -39,6 +43,11 @@ class Settings:
     drain_seconds: float = _setting(20.0, "Exit at most this long after SIGTERM.")
     log_level: str = _setting("info", "debug, info, warning or error.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def key_count(self) -> int:
+        """Without keys, all callers are one."""
+        return max(1, len(set(self.api_keys)))
 
     @property
     def limits(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Runs the process that plans a long program, within its claim and until a hang-up or deadline."""
+"""Runs a process that plans or compiles, within its claim and until a hang-up or the deadline."""
 
 import asyncio
 import signal
@@ -10,8 +10,8 @@ from contextlib import suppress
 import anyio
 import psutil
 
-from gradserve_compiler.long_programs import COMMAND, NeedsProcessError, Planned
 from gradserve_compiler.plans import UNROLLED
+from gradserve_compiler.worker import COMMAND, NeedsProcessError
 from gradserve_core.errors import BusyError, DeadlineExceededError, TooLargeError
 from gradserve_service.config.settings import Settings
 from gradserve_service.execution.admission import Claim, Memory
@@ -31,20 +31,20 @@ class PlanningProcesses:
         """Hold this while calling `plan`, and until the plan is in the cache."""
         return self._locks[key]
 
-    async def plan(self, needed: NeedsProcessError, claim: Claim) -> Planned:
+    async def plan(self, needed: NeedsProcessError, claim: Claim) -> object:
         before, deadline = claim.held, self._settings.deadline_seconds
 
         async def cover(size: int) -> None:
             if (total := before.host + size) > (most := self._settings.max_host_bytes):
-                detail = f"planning these steps takes more memory than --max-host-bytes, {most:,}"
-                raise TooLargeError(f"{detail}. {UNROLLED}", "steps")
+                detail = f"{needed.activity} these steps takes more memory than --max-host-bytes"
+                raise TooLargeError(f"{detail}, {most:,}. {UNROLLED}", "steps")
             await claim.grow(Memory(total, before.device))
 
         with anyio.move_on_after(deadline) as scope:
             output = await _output_for(needed, cover)
         if scope.cancelled_caught:
-            detail = f"planning was stopped at the server's --deadline-seconds, {deadline:g}"
-            raise DeadlineExceededError(f"{detail}. {UNROLLED}", "steps")
+            detail = f"{needed.activity} was stopped at the server's --deadline-seconds"
+            raise DeadlineExceededError(f"{detail}, {deadline:g}. {UNROLLED}", "steps")
         claim.shrink(before)
         return await anyio.to_thread.run_sync(needed.read, output)
 
@@ -57,7 +57,8 @@ async def _output_for(needed: NeedsProcessError, cover: Callable[[int], Awaitabl
     try:
         process = subprocess.Popen(COMMAND, -1, None, pipe, pipe, pipe, start_new_session=True)
     except OSError as error:
-        raise BusyError(f"the server cannot start a process to plan with: {error}") from error
+        detail = f"the server cannot start a process for {needed.activity}: {error}"
+        raise BusyError(detail) from error
     talk = asyncio.create_task(anyio.to_thread.run_sync(process.communicate, needed.message))
     try:
         while not (await asyncio.wait([talk], timeout=WATCH_SECONDS))[0]:
@@ -71,7 +72,7 @@ async def _output_for(needed: NeedsProcessError, cover: Callable[[int], Awaitabl
         process.kill()
     output, errors = talk.result()
     if process.returncode == -signal.SIGKILL:
-        raise MemoryError("the planning process was killed")
+        raise MemoryError(f"the {needed.activity} process was killed")
     if process.returncode:
-        raise RuntimeError(f"planning failed: {errors.decode(errors='replace')[-2000:]}")
+        raise RuntimeError(f"{needed.activity} failed: {errors.decode(errors='replace')[-2000:]}")
     return output

@@ -23,6 +23,7 @@ class Exchange:
         self.key = 0
         # Unlike the path, the route's name comes from a fixed set, so it can label a metric.
         self.route = "other"
+        self.parameters: dict[str, str] = {}
         self.status, self.code = 0, "ok"
         self.received = self.sent = 0
         self.phases: dict[str, float] = {}

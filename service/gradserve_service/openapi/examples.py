@@ -13,6 +13,13 @@ GRAPH = {
     "output": "value",
     "wrt": ["hazard"],
 }
+PROGRAM = {
+    "inputs": {"hazard": {"dtype": "float64", "shape": [3]}},
+    "constants": {"cash": [100, 100, 1000]},
+    "steps": GRAPH["steps"],
+    "outputs": ["value"],
+}
+CALL = {"inputs": {"hazard": [0.1, 0.2, 0.5]}}
 
 
 def _function(op: str, **options: int) -> dict[str, Any]:

@@ -69,6 +69,7 @@ def shared() -> dict[str, Schema]:
             *("dtype", "data"),
             description="Little-endian and in C order. Bytes need `shape`; `pad` is ignored.",
         ),
+        "TensorType": record(tensor_type, *tensor_type),
         "Ref": record(
             {"ref": {"type": "string"}, **tensor_type, "expires_in": {"type": "number"}},
             "ref",

@@ -25,9 +25,11 @@ DESCRIPTION = """Exact gradients from GPU kernels.
 
 Each `POST /grad/{op}` takes one map of arguments and returns one map of gradients, in msgpack or
 JSON. `POST /grad` gives a whole graph's gradients, `POST /run` adds Jacobians, Hessians and vmap,
-and `/tensors` keeps tensors on the server. Open one below and press Execute to run its example.
+`/programs` compiles one for many calls, and `/tensors` keeps tensors on the server. Open one below
+and press Execute to run its example.
 
-Send one random `X-Session-ID` with all requests that make or use refs: a cluster routes by it.
+Send one random `X-Session-ID` with all requests that make or use refs or programs: a cluster routes
+by it.
 """
 UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
 _REF_ERRORS = (errors.UnauthorizedError, errors.UnknownRefError)
@@ -54,6 +56,12 @@ _IDEMPOTENCY_KEY = {
     "description": "Any unique text. A repeat of the request then stores or frees nothing more.",
     "schema": {"type": "string", "maxLength": LONGEST_ID},
 }
+_KEEP = {
+    "anyOf": [{"type": "boolean"}, schemas.NAMES],
+    "default": False,
+    "description": "All outputs, or those with these keys.",
+}
+_OUTPUTS = record({"outputs": map_of(RESULT)}, "outputs")
 
 
 def gradient(op: Op) -> dict[str, Any]:
@@ -75,14 +83,40 @@ def graph() -> dict[str, Any]:
 
 def run() -> dict[str, Any]:
     request = _program_request(Planner().run)
-    keep = {"anyOf": [{"type": "boolean"}, schemas.NAMES], "default": False}
-    request["properties"]["keep"] = keep | {"description": "All outputs, or those with these keys."}
-    reply = record({"outputs": map_of(RESULT)}, "outputs")
+    request["properties"]["keep"] = _KEEP
     about = {"summary": "Any values of a graph", "description": inspect.getdoc(Planner.run)}
-    described: dict[str, Any] = _post("run", "graphs", request, None, reply) | about
+    described: dict[str, Any] = _post("run", "graphs", request, None, _OUTPUTS) | about
     content = described["openapi_extra"]["requestBody"]["content"]
     content[JSON] = {"schema": request, "examples": examples.RUNS}
     return described
+
+
+def prepare(signature: Callable[..., object]) -> dict[str, Any]:
+    own = {"inputs": map_of(named("TensorType")), "steps": schemas.STEP_LIST}
+    request = schemas.arguments(parameters_of(signature, keep=False), **own)
+    request["properties"]["constants"] = map_of(schemas.any_of("Tensor", "Numbers"))
+    fields = {
+        "program": {"type": "string"},
+        "kernels": schemas.NAMES,
+        "cuts": schemas.NAMES,
+        "expires_in": {"type": "number"},
+    }
+    about = {"summary": "Prepare a program", "description": inspect.getdoc(signature)}
+    reply = record(fields, *fields)
+    return _post("prepare_program", "programs", request, examples.PROGRAM, reply) | about
+
+
+def call(signature: Callable[..., object]) -> dict[str, Any]:
+    request = schemas.arguments(parameters_of(signature), inputs=map_of(GIVEN_TENSOR))
+    request["properties"]["keep"] = _KEEP
+    request["properties"]["donate"] = schemas.NAMES | {"default": []}
+    described = _post("call_program", "programs", request, examples.CALL, _OUTPUTS)
+    described["responses"] |= problems(errors.UnknownRefError, errors.UnknownProgramError)
+    program = {"name": "program", "in": "path", "required": True, "schema": {"type": "string"}}
+    described["openapi_extra"]["parameters"].append(
+        program | {"description": "From the reply of `POST /programs`."}
+    )
+    return described | {"summary": "Call a program", "description": inspect.getdoc(signature)}
 
 
 def _program_request(check: Callable[..., object]) -> Schema:

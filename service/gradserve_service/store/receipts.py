@@ -21,6 +21,8 @@ from gradserve_service.http.exchange import LONGEST_ID, Exchange
 HEADER = "Idempotency-Key"
 # One API key's receipts may name this many tensors in all. Past that, its oldest are dropped.
 MOST_TENSORS = 65536
+# A reply that is kept as bytes counts as one tensor for each so many of them.
+BYTES_PER_TENSOR = 1024
 # Hashing a body this long takes as long as handing it to a thread.
 HASHED_ON_THE_LOOP = 1 << 20
 
@@ -29,11 +31,13 @@ class Receipt:
     """What a request did. `stored` describes the tensors that it stored, by their outputs' names.
 
     `reply` is kept only if it holds no tensor's elements. Otherwise a repeat computes those anew.
+    A call that freed its inputs cannot, so it keeps its whole reply as `encoded`.
     """
 
     def __init__(self, request: object = None) -> None:
         self.request = request
         self.reply: object = None
+        self.encoded = b""
         self.stored: dict[str, Any] = {}
 
     @property
@@ -67,7 +71,7 @@ class Receipts:
                 detail = f"that {HEADER} came with another request; give each request its own"
                 raise InvalidArgumentError(detail, HEADER)
             yield receipt
-            if receipt.reply is not None or receipt.stored:
+            if receipt.reply is not None or receipt.stored or receipt.encoded:
                 kept[name] = receipt
 
     def expire(self) -> None:
@@ -76,7 +80,8 @@ class Receipts:
 
 
 def _cache_size(receipt: Receipt) -> int:
-    return min(max(1, len(receipt.stored)), MOST_TENSORS)
+    size = max(1, len(receipt.stored), len(receipt.encoded) // BYTES_PER_TENSOR)
+    return min(size, MOST_TENSORS)
 
 
 async def _digest(body: memoryview) -> bytes:

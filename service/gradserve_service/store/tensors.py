@@ -8,7 +8,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import takewhile
 from time import monotonic
 from typing import Any, Self
@@ -33,7 +32,7 @@ class Store:
     """Holds resident tensors by their refs.
 
     A tensor's memory is freed, and counted as free, once no ref and no request has it. Call
-    `check_room` and `add` only on the event loop. Any thread may call the other methods.
+    `check_room`, `charge` and `add` only on the event loop. Any thread may call the other methods.
     """
 
     def __init__(self, settings: Settings, admission: Admission) -> None:
@@ -57,15 +56,20 @@ class Store:
                 detail = f"{held:,} {unit} are kept, and {more:,} more would pass {name}, {most:,}"
                 raise StoreFullError(f"{detail}; free what you no longer need")
 
+    def charge(self, key: int, arrays: Collection[Array]) -> None:
+        """Counts all of the arrays or none against the limits, each until its memory is freed."""
+        self.check_room(key, arrays)
+        later = asyncio.get_running_loop().call_soon_threadsafe
+        for array in arrays:
+            self._count(key, array.nbytes, 1)
+            weakref.finalize(array, later, self._count, key, -array.nbytes, -1).atexit = False
+
     def add(self, key: int, arrays: Mapping[str, Array]) -> dict[str, Any]:
         """Stores all of the arrays or none. Returns each one's description for the reply."""
-        self.check_room(key, arrays.values())
-        loop, described = asyncio.get_running_loop(), {}
+        self.charge(key, arrays.values())
+        described = {}
         for name, array in arrays.items():
             ref = secrets.token_hex(16)
-            self._count(key, array.nbytes, 1)
-            uncount = partial(self._count, key, -array.nbytes, -1)
-            weakref.finalize(array, partial(loop.call_soon_threadsafe, uncount)).atexit = False
             with self._lock:
                 self._entries[ref] = _Entry(array, key, monotonic())
             tensor_type = {"dtype": NAMES[array.dtype], "shape": array.shape}
@@ -91,6 +95,11 @@ class Store:
             entry = self._find(key, ref, None)
             del self._entries[ref]
         del entry
+
+    def take(self, refs: Iterable[str]) -> list[Array]:
+        """Drops refs that a request is using, and gives their arrays, for the caller to let go."""
+        with self._lock:
+            return [entry.array for ref in refs if (entry := self._entries.pop(ref, None))]
 
     def expire(self) -> None:
         with self._lock:
@@ -128,12 +137,14 @@ class Lease:
     """
 
     def __init__(self, store: Store, key: int) -> None:
-        self._store, self._key = store, key
+        self._store, self.key = store, key
         self._refs: list[str] = []
         self._has_ended = False
+        # These arrays have lost their refs, and are freed once the job has let go of them too.
+        self.donated: list[Array] = []
 
     def use(self, ref: str, field: str | None = None) -> Array:
-        array = self._store.begin_use(self._key, ref, field)
+        array = self._store.begin_use(self.key, ref, field)
         self._refs.append(ref)
         if self._has_ended:
             # The request was cancelled while another thread was still checking it.

@@ -1,0 +1,1 @@
+"""`client.jit`: functions that are traced once, and that the server holds compiled."""
