@@ -34,7 +34,12 @@ class Library:
         return getattr(self._module, name)
 
 
-NUMPY = Library(np, logsumexp=functions.logsumexp, softplus=lambda x: np.logaddexp(0, x))
+NUMPY = Library(
+    np,
+    logsumexp=functions.logsumexp,
+    softmax=functions.softmax,
+    softplus=lambda x: np.logaddexp(0, x),
+)
 
 
 class Arrays(NamedTuple):

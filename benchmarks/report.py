@@ -18,6 +18,12 @@ def ms_text(ms):
     return f"{ms:,.2f}" if ms < 50 else f"{ms:,.0f}"
 
 
+def short_text(number):
+    """About three digits, for figures that span several powers of ten."""
+    places = 3 if number < 1 else 2 if number < 10 else 1 if number < 100 else 0
+    return f"{number:,.{places}f}"
+
+
 def server_hardware(info):
     """`info` is the reply of a server on this machine."""
     gpu = f" and {info['device_detail']}" if info["device"].startswith("cuda") else ""
@@ -36,7 +42,7 @@ def write_page(path, *paragraphs):
     print(text)
 
 
-def plot_bars(path, title, label, rows):
+def plot_bars(path, title, label, rows, scale="linear"):
     """`rows` maps a row's name to its bars, each a name and a length."""
     series = list(dict.fromkeys(name for bars in rows.values() for name in bars))
     height = 0.8 / len(series)
@@ -46,6 +52,7 @@ def plot_bars(path, title, label, rows):
         axes.barh(np.arange(len(rows)) + number * height, lengths, height, label=name)
     axes.set_yticks(np.arange(len(rows)) + 0.4 - height / 2, list(rows))
     axes.set_ylim(len(rows), -0.4)
+    axes.set_xscale(scale)
     axes.set_xlabel(label)
     axes.set_title(title, fontsize=9)
     axes.grid(axis="x", alpha=0.3)
