@@ -15,6 +15,7 @@ RUN pip install --no-cache-dir './[server]' \
 ENV GRADSERVE_HOST=0.0.0.0 \
     GRADSERVE_PORT=8000 \
     GRADSERVE_DEVICE=cpu \
+    GRADSERVE_CACHE_DIR=/var/cache/gradserve \
     CUPY_CACHE_DIR=/var/cache/gradserve/cuda \
     NUMBA_CACHE_DIR=/var/cache/gradserve/cpu
 USER 10001

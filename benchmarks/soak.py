@@ -13,7 +13,7 @@ from tqdm import trange
 from benchmarks import sharing
 from gradserve import Client
 from servers import MIB, assert_own_answer, running_server, tagged_body
-from traffic import send_random_requests
+from traffic import WITH_PROGRAMS, send_random_requests
 
 MOST_BYTES = 16 * MIB
 GAUGES = {
@@ -32,7 +32,7 @@ def levels(server, when):
 def soak(server):
     rows = [levels(server, "at the start")]
     for seed in trange(5):
-        send_random_requests(server, seed, 1000, MOST_BYTES)
+        send_random_requests(server, seed, 1000, MOST_BYTES, WITH_PROGRAMS)
         server.await_idle()
         rows.append(levels(server, f"after {seed + 1},000"))
     return rows

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gradserve.handles import Handle
 from gradserve.http.async_pool import AsyncPool
 from gradserve.http.attempts import Attempts
-from gradserve.http.calls import Call, Dialogue
+from gradserve.http.calls import Call, Dialogue, result_of
 from gradserve.http.destination import DEFAULT_URL, Destination, Trust
 from gradserve.http.retries import Retries
 from gradserve.http.transport import SocketTransport
@@ -75,14 +75,22 @@ class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
         return SocketTransport(self._destination)
 
     def _perform(self, call: Call) -> Any:
-        attempts = self._attempts(call)
+        attempts, transport = self._attempts(call), self._transport()
         while True:
-            with attempts as request:
-                with self._transport().exchange(request, attempts) as response:
-                    reply = attempts.reply(response.status, response.headers)
-                    while count := response.readinto(reply.space):
-                        reply.filled(count)
-                        attempts.progress.moved(count)
+            with attempts as request_id:
+                connection = transport.take()
+                try:
+                    connection.send(self._destination.head(call, request_id), call.body, attempts)
+                    if call.pick and not call.into and (body := connection.usual_body(request_id)):
+                        self._retries.has_answered = True
+                        return result_of(call, body, request_id)
+                    with connection.response() as response:
+                        reply = attempts.reply(response.status, response.headers)
+                        while count := response.readinto(reply.space):
+                            reply.filled(count)
+                            attempts.progress.moved(count)
+                finally:
+                    transport.give_back(connection)
                 return reply.result()
             time.sleep(attempts.pause)
 
@@ -119,7 +127,8 @@ class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]],
     async def _perform(self, call: Call) -> Any:
         attempts = self._attempts(call)
         while True:
-            with attempts as request:
+            with attempts as request_id:
+                request = self._destination.request(call, request_id)
                 async with self._transport().exchange(request, attempts) as response:
                     reply = attempts.reply(response.status_code, response.headers.raw)
                     async for chunk in response.stream:

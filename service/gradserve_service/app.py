@@ -63,8 +63,9 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: refuse_unrouted},
     )
-    add_tensor_routes(app, service)
     metrics = Metrics(service)
+    # Only the command's own server takes the shortcut. Any other sends all through the app.
+    app.state.shortcut = add_tensor_routes(app, service, metrics)
     app.add_middleware(Gate, Keys(service.settings.api_keys), metrics, service.descriptors)
     _add_service_routes(app, service, metrics)
     _add_docs_page(app)

@@ -34,7 +34,7 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange.of(scope, receive, send)
         try:
             await self._route(exchange)
         except Exception as error:
@@ -49,7 +49,7 @@ class Gate:
             raise
         finally:
             # Recording is deferred until the reply has left, so the client does not wait for it.
-            asyncio.get_running_loop().call_soon(self._record, exchange)
+            asyncio.get_running_loop().call_soon(record, exchange, self._metrics)
 
     async def _route(self, exchange: Exchange) -> None:
         scope = exchange.scope
@@ -62,23 +62,6 @@ class Gate:
             exchange.route = getattr(inner.get("route"), "name", exchange.route)
             del inner["exchange"]
 
-    def _record(self, exchange: Exchange) -> None:
-        self._metrics.record(exchange)
-        level = logging.DEBUG if exchange.route in _QUIET_ROUTES else logging.INFO
-        if log.isEnabledFor(level):
-            details = {
-                "request_id": exchange.request_id,
-                "route": exchange.route,
-                "status": exchange.status,
-                "code": exchange.code,
-                "key": exchange.key,
-                "client": (exchange.scope.get("client") or [None])[0],
-                "received": exchange.received,
-                "sent": exchange.sent,
-                "ms": {name: round(1000 * n, 3) for name, n in exchange.phases.items()},
-            }
-            log_request(level, details)
-
     def _error_to_send(self, error: Exception, exchange: Exchange) -> GradserveError | None:
         """Returns the error to answer with, or None if the client has left."""
         if isinstance(error, ClientDisconnect):
@@ -89,3 +72,21 @@ class Gate:
         if self._descriptors.explains(error):
             return out_of_descriptors()
         return GradserveError("the server failed; its log has this request's id")
+
+
+def record(exchange: Exchange, metrics: Metrics) -> None:
+    metrics.record(exchange)
+    level = logging.DEBUG if exchange.route in _QUIET_ROUTES else logging.INFO
+    if log.isEnabledFor(level):
+        details = {
+            "request_id": exchange.request_id,
+            "route": exchange.route,
+            "status": exchange.status,
+            "code": exchange.code,
+            "key": exchange.key,
+            "client": (exchange.scope.get("client") or [None])[0],
+            "received": exchange.received,
+            "sent": exchange.sent,
+            "ms": {name: round(1000 * n, 3) for name, n in exchange.phases.items()},
+        }
+        log_request(level, details)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
+import msgspec
 from pythonjsonlogger.json import JsonFormatter
 
 log = logging.getLogger("gradserve")
@@ -99,7 +100,10 @@ def log_as_json(level: str) -> None:
 def log_request(level: int, details: Mapping[str, object]) -> None:
     """Writes the line that `log` would. Its record and formatter take a tenth of a small call."""
     fields = {"level": logging.getLevelName(level), "message": "request", **details}
-    _handler.add(f"{json.dumps(fields | {'time': datetime.now(UTC).isoformat()})}\n".encode())
+    fields["time"] = datetime.now(UTC).isoformat()
+    # msgspec is the quicker, but it leaves unescaped what some readers take for the end of a line.
+    line = msgspec.json.encode(fields)
+    _handler.add((line if line.isascii() else json.dumps(fields).encode()) + b"\n")
 
 
 def flush_log() -> None:

@@ -1,12 +1,15 @@
 """Prometheus metrics. Label values come from fixed sets, so callers cannot add time series."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from itertools import accumulate
+from time import time
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from gradserve_kernels.runtime.compiling import kernels_ready
 from gradserve_service.http.exchange import Exchange
@@ -22,18 +25,52 @@ class _DroppedLines(Collector):
         return [CounterMetricFamily("gradserve_dropped_log_lines", about, dropped_log_lines())]
 
 
+class _Traffic(Collector):
+    """Counts requests in plain numbers. Use it only on the event loop.
+
+    The library's own counters take a lock for each addition, which adds a fifth to a small call.
+    """
+
+    def __init__(self) -> None:
+        self._created = time()
+        self._requests = defaultdict[tuple[str, str], int](int)
+        self._received = self._sent = 0
+        # Each phase has a count for each bucket, one for the rest, and then the sum of its times.
+        self._phases = defaultdict[str, list[float]](lambda: [0] * (len(BUCKETS) + 2))
+
+    def add(self, exchange: Exchange) -> None:
+        self._requests[exchange.route, exchange.code] += 1
+        self._received += exchange.received
+        self._sent += exchange.sent
+        if "upload" in exchange.phases or "download" in exchange.phases:
+            for phase, seconds in exchange.phases.items():
+                counts = self._phases[phase]
+                counts[bisect_left(BUCKETS, seconds)] += 1
+                counts[-1] += seconds
+
+    def collect(self) -> list[Metric]:
+        about = "Requests that have ended."
+        requests = CounterMetricFamily("gradserve_requests", about, labels=["route", "code"])
+        for labels, count in self._requests.items():
+            requests.add_metric(labels, count, self._created)
+        moved = CounterMetricFamily("gradserve_bytes", "Bodies' bytes.", labels=["direction"])
+        moved.add_metric(["received"], self._received, self._created)
+        moved.add_metric(["sent"], self._sent, self._created)
+        phases = HistogramMetricFamily("gradserve_phase_seconds", "Jobs' time.", labels=["phase"])
+        bounds = [*map(floatToGoString, BUCKETS), "+Inf"]
+        for phase, (*counts, total) in self._phases.items():
+            phases.add_metric([phase], list(zip(bounds, accumulate(counts), strict=True)), total)
+            phases.add_sample(f"{phases.name}_created", {"phase": phase}, self._created)
+        return [requests, moved, phases]
+
+
 class Metrics:
     def __init__(self, service: Service) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_DroppedLines())
-        self._requests = Counter(
-            "gradserve_requests", "Requests that have ended.", ["route", "code"], registry=registry
-        )
-        self._bytes = Counter("gradserve_bytes", "Bodies' bytes.", ["direction"], registry=registry)
-        self._phases = Histogram(
-            "gradserve_phase_seconds", "Jobs' time.", ["phase"], buckets=BUCKETS, registry=registry
-        )
+        self._traffic = _Traffic()
+        registry.register(self._traffic)
 
         def gauge(name: str, about: str, label: str = "", **readers: Callable[[], float]) -> None:
             family = Gauge(f"gradserve_{name}", about, [label] if label else [], registry=registry)
@@ -73,15 +110,4 @@ class Metrics:
         )
 
     def record(self, exchange: Exchange) -> None:
-        _series(self._requests, exchange.route, exchange.code).inc()
-        _series(self._bytes, "received").inc(exchange.received)
-        _series(self._bytes, "sent").inc(exchange.sent)
-        if not exchange.phases.keys().isdisjoint(("upload", "download")):
-            for phase, seconds in exchange.phases.items():
-                _series(self._phases, phase).observe(seconds)
-
-
-@cache
-def _series(metric: Counter | Histogram, *labels: str) -> Any:
-    """Looking a series up takes longer than adding to it."""
-    return metric.labels(*labels)
+        self._traffic.add(exchange)

@@ -7,7 +7,6 @@ from typing import Any
 
 import anyio
 
-from gradserve.http.wire import MOST_REPEATED_BYTES
 from gradserve_compiler.planner import NotPlannedError
 from gradserve_compiler.worker import NeedsProcessError
 from gradserve_core.errors import (
@@ -18,7 +17,7 @@ from gradserve_core.errors import (
     TooLargeError,
 )
 from gradserve_kernels.runtime.job import total_bytes
-from gradserve_service import deadlines
+from gradserve_service import deadlines, stages
 from gradserve_service.checking import Check, CheckedRequest, Received
 from gradserve_service.codec.encodings import (
     LIGHT_BYTES,
@@ -34,15 +33,12 @@ from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer
 from gradserve_service.logs import log
 from gradserve_service.service import Service
-from gradserve_service.store.receipts import HEADER, Receipt
 from gradserve_service.store.tensors import Lease
 
 # A body this small needs no claim before it is read, since the connection buffers that much.
 UNCLAIMED_BYTES = 64 * 1024
 # Checking holds the GIL, so more threads for one key would only slow the other keys down.
 CHECKERS_PER_KEY = 2
-# Freeing more than this takes longer than handing it to a thread.
-FREED_ON_THE_LOOP = 16 * 2**20
 
 
 class Pipeline:
@@ -112,36 +108,20 @@ class Pipeline:
             if request.kept and not receipt.stored:
                 types = [request.outputs[name] for name in request.kept]
                 await service.programs.make_room(claim.key, types)
-            if request.donated and receipt.request:
-                _check_repeatable(request)
-            total = self._memory_for(request, encoding, claim, len(body))
+            held = max(claim.held.host, len(body))
+            total = stages.memory_for(service, request, encoding, held, receipt)
             try:
                 done = await self._execute(request, encoding, exchange, transfer, claim, total)
             except DeadlineExceededError:
                 raise deadlines.stopped_error(request, self._settings.deadline_seconds) from None
             if request.hold:
                 return encoding.encode(await request.hold(done))
-            parts: list[Any] = done
-            if request.kept:
-                parts = encoding.encode(self._store(request, done, claim.key, receipt))
-            if request.donated:
-                lease.donated = service.store.take(request.donated)
-                receipt.encoded = b"".join(parts) if receipt.request else b""
-            return parts
-
-    def _store(
-        self, request: CheckedRequest, outputs: dict[str, Any], key: int, receipt: Receipt
-    ) -> object:
-        """Stores the kept outputs, unless an earlier try did, and returns the reply."""
-        kept = {name: outputs[name] for name in request.kept}
-        receipt.stored = receipt.stored or self._service.store.add(key, kept)
-        reply = request.arrange(outputs | receipt.stored)
-        receipt.reply = reply if len(kept) == len(outputs) else None
-        return reply
+            return stages.commit(service, request, done, encoding, lease, receipt)
 
     async def _free(self, arrays: list[Any]) -> None:
         """Lets go of donated arrays. On a GPU that may wait for other requests' kernels."""
-        if self._service.admission.in_flight == 1 and total_bytes(arrays) <= FREED_ON_THE_LOOP:
+        is_alone = self._service.admission.in_flight == 1
+        if is_alone and total_bytes(arrays) <= stages.FREED_ON_THE_LOOP:
             arrays.clear()
         else:
             await anyio.to_thread.run_sync(arrays.clear)
@@ -173,17 +153,6 @@ class Pipeline:
                 planned = await self._planning.plan(needed, claim)
             return await on_thread(may_plan=True, planned=planned)
 
-    def _memory_for(
-        self, request: CheckedRequest, encoding: Encoding, claim: Claim, body: int
-    ) -> Memory:
-        """Returns the memory that the request must claim, or raises if waiting could not help."""
-        host = max(1, claim.held.host, body) + request.decoded_bytes
-        sent = [each for name, each in request.outputs.items() if name not in request.kept]
-        host += encoding.reply_bytes(sent, self._settings)
-        self._service.admission.check(total := Memory(host, request.device_bytes))
-        deadlines.refuse_if_hopeless(request, self._settings.deadline_seconds)
-        return total
-
     async def _execute(
         self,
         request: CheckedRequest,
@@ -193,24 +162,15 @@ class Pipeline:
         claim: Claim,
         total: Memory,
     ) -> Any:
-        """Returns the outputs if the request keeps any, and otherwise the encoded reply."""
+        """Returns what `stages.run` does."""
         service = self._service
-
-        def run() -> Any:
-            exchange.end_phase("queue")
-            outputs = {}
-            for name, (shape, dtype) in request.outputs.items():
-                empty = service.device.resident if name in request.kept else service.pool.array
-                outputs[name] = empty(shape, dtype)
-            exchange.phases |= request.run(outputs)
-            is_held = request.kept or request.hold
-            return outputs if is_held else encoding.encode(request.arrange(outputs))
 
         async def prepare() -> None:
             # Device memory is claimed only now, so that queued jobs keep none from other keys.
             await claim.grow(total)
             transfer.check_peer()
 
+        run = partial(stages.run, service, request, encoding, exchange)
         runnable = Runnable(run, claim.key, request.timing_key, request.least_seconds)
         # A job may run on the event loop only if it is alone. The device then answers at once, and
         # no other claim can be in the way.
@@ -242,14 +202,3 @@ class Pipeline:
         if (buffer := pool.take_if_ready(size)) is None:
             buffer = await anyio.to_thread.run_sync(pool.take, size)
         return buffer.data
-
-
-def _check_repeatable(request: CheckedRequest) -> None:
-    """A repeat cannot compute from inputs that were freed, so the first reply is kept for it."""
-    size = total_bytes(each for name, each in request.outputs.items() if name not in request.kept)
-    if size > MOST_REPEATED_BYTES:
-        raise TooLargeError(
-            f"a call with donate and an {HEADER} may send back {MOST_REPEATED_BYTES:,} bytes of "
-            f"tensors, not {size:,}; keep the large outputs, or free the refs afterwards",
-            "donate",
-        )

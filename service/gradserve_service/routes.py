@@ -12,15 +12,18 @@ from starlette.types import Receive, Scope, Send
 from gradserve_core.errors import UnknownOpError, quote
 from gradserve_kernels.ops import OPS
 from gradserve_service.http.exchange import Exchange
+from gradserve_service.metrics import Metrics
 from gradserve_service.openapi import spec
 from gradserve_service.pipeline import Pipeline
 from gradserve_service.program_checks import ProgramChecker, calling, preparing
 from gradserve_service.service import Service
+from gradserve_service.shortcut import Shortcut
 
 Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 
 
-def add_tensor_routes(app: FastAPI, service: Service) -> None:
+def add_tensor_routes(app: FastAPI, service: Service, metrics: Metrics) -> Shortcut:
+    """Returns the shortcut to those of the routes that may be brief."""
     pipeline, checker = Pipeline(service), ProgramChecker(service)
 
     def call(exchange: Exchange) -> Awaitable[None]:
@@ -28,11 +31,14 @@ def add_tensor_routes(app: FastAPI, service: Service) -> None:
 
     # Routes are tried in order, and this one has the lightest calls.
     _add_post(app, "/programs/{program}", call, spec.call(calling))
-    for path, check, described in [
-        ("/programs", checker.prepare, spec.prepare(preparing)),
+    computing = [
         ("/grad", checker.graph, spec.graph()),
         ("/run", checker.run, spec.run()),
         *((f"/grad/{op.name}", checker.gradient(op), spec.gradient(op)) for op in OPS),
+    ]
+    for path, check, described in [
+        ("/programs", checker.prepare, spec.prepare(preparing)),
+        *computing,
         ("/tensors", checker.put, spec.put()),
     ]:
         _add_post(app, path, partial(pipeline.answer, check), described)
@@ -55,6 +61,9 @@ def add_tensor_routes(app: FastAPI, service: Service) -> None:
             if receipt.reply is None:
                 await asyncio.to_thread(service.store.remove, exchange.key, ref)
                 receipt.reply = "freed"
+
+    brief = {path: (described["name"], check) for path, check, described in computing}
+    return Shortcut(service, checker, brief, metrics)
 
 
 class _HandlerResponse(Response):

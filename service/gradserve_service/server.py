@@ -37,14 +37,18 @@ def run(settings: Settings, listening: Listening) -> None:
         flush_log()
         raise click.ClickException(str(error)) from error
     sys.setswitchinterval(SWITCH_SECONDS)
+    app = create_app(service)
     config = uvicorn.Config(
-        create_app(service),
+        app,
         host=listening.host,
         port=listening.port,
         uds=listening.uds or None,
         ssl_context_factory=(lambda config, default: tls) if tls else None,
         http=partial(
-            protocol_for_new_connection, service.descriptors, listening.keep_alive_seconds
+            protocol_for_new_connection,
+            service.descriptors,
+            listening.keep_alive_seconds,
+            app.state.shortcut.answer,
         ),  # type: ignore[arg-type]
         ws="none",
         log_config=None,

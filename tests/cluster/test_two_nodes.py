@@ -102,6 +102,22 @@ def test_the_ops_keys_and_limits_are_a_single_servers(server, http, client):
     assert http.get("/docs-assets/swagger-ui.css").status_code == 200
 
 
+def test_a_jit_function_follows_its_handles_to_any_replica(server, http, client):
+    step, homes = (
+        client.jit(lambda x: (x + x, x.sum()), keep=(True, False), donate_argnums=0),
+        set(),
+    )
+    for number in range(20):
+        with Client(server.url, KEY) as owner:
+            doubled, total = step(owner.put(np.full(3, float(number))))
+            doubled, again = step(doubled)
+            assert (total, again) == (3 * number, 6 * number)
+            with doubled:
+                assert doubled.numpy().tolist() == [4 * number] * 3
+            homes |= replicas(http, **{"X-Session-ID": owner._session})
+    assert len(homes) == 2
+
+
 def test_each_clients_refs_stay_together(server, http):
     homes = set()
     for _ in range(20):

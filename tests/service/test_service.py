@@ -96,7 +96,7 @@ def test_a_dependency_of_the_app_runs_for_the_tensor_routes_too():
     seen = []
     app = FastAPI(dependencies=[Depends(lambda: seen.append(True))])
     service = Service(Settings("cpu", warm="none"))
-    add_tensor_routes(app, service)
-    app.add_middleware(Gate, Keys(()), Metrics(service), service.descriptors)
+    add_tensor_routes(app, service, metrics := Metrics(service))
+    app.add_middleware(Gate, Keys(()), metrics, service.descriptors)
     found = TestClient(app).post("/grad/sum", json={"out_grad": 2, "x_shape": [1]})
     assert (found.json()["x_grad"]["data"], seen) == ([2], [True])

@@ -63,5 +63,9 @@ def running_cluster(*flags, **env):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*COMMAND, "cluster", f"--port={port}", "--warm=none", *flags]
-    with _process(command, env, "Cluster running on") as (process, log):
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        _process(command, {"GRADSERVE_CACHE_DIR": cache} | env, "Cluster running on") as started,
+    ):
+        process, log = started
         yield Server(f"http://127.0.0.1:{port}", process, log)

@@ -6,8 +6,11 @@ import logging
 import re
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import atheris
 import msgpack
@@ -23,17 +26,31 @@ NUMBA = [
 PACKAGES = ["gradserve", "gradserve_compiler", "gradserve_core", "gradserve_kernels"]
 PACKAGES += ["gradserve_service"]
 with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
+    from gradserve.http.calls import Call
+    from gradserve.http.destination import Destination
+    from gradserve_compiler.worker import answer_to
     from gradserve_core.dtypes import DTYPES, SPELLINGS
     from gradserve_kernels.warming import warm
     from gradserve_service.app import create_app
     from gradserve_service.config.settings import Settings
+    from gradserve_service.execution import planning
     from gradserve_service.service import Service
+    from gradserve_service.store.programs import Programs
 
-    service = Service(
-        Settings("cpu", max_host_bytes=2**24, max_device_bytes=2**24, ttl_seconds=1e-9)
-    )
+    cache = tempfile.TemporaryDirectory(dir=".")
+    budgets = {"max_host_bytes": 2**24, "max_device_bytes": 2**24}
+    service = Service(Settings("cpu", ttl_seconds=1e-9, cache_dir=cache.name, **budgets))
     warm(service.device, DTYPES)
 
+
+async def in_this_process(needed, cover):
+    """Stands in for the worker process, so that the fuzzer sees the compiler's branches."""
+    return answer_to(needed.message)
+
+
+planning._output_for = in_this_process
+lasting = replace(service.settings, ttl_seconds=1e9, max_key_programs=8)
+service.programs = Programs(lasting, service.store)
 app, loop = create_app(service), asyncio.new_event_loop()
 service.lifecycle.is_warm = True
 BODIES = {
@@ -43,6 +60,7 @@ BODIES = {
 }
 BODIES["/run"]["example"] = BODIES["/run"]["examples"]["vmap"]["value"]
 PATHS = [*BODIES, *["/grad", "/run"] * 6]
+CALL = "/programs/{program}"
 STEPS = app.openapi()["components"]["schemas"]["Step"]["anyOf"]
 TRANSFORMATIONS = ["grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "vmap", "scan"]
 EDGES = [None, True, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -0.0, "NaN", "Infinity", "", {}]
@@ -102,10 +120,22 @@ def random_run(source):
     return {"inputs": graph["inputs"], "steps": steps, "outputs": [output]}
 
 
+def random_program(source):
+    run = random_run(source)
+    constants = {"c": run["inputs"].pop("c")}
+    types = {name: {"dtype": x["dtype"], "shape": x["shape"]} for name, x in run["inputs"].items()}
+    return run | {"inputs": types, "constants": constants}
+
+
 def changed_example(source, described):
     """Raw bytes seldom get past the decoder; these reach the checks and the kernels."""
     arguments = dict(described["example"])
-    if "steps" in arguments and "inputs" in arguments and source.ConsumeBool():
+    if "steps" not in arguments and "inputs" in arguments and source.ConsumeBool():
+        fitting = {"dtype": "float64", "shape": [3], "data": source.ConsumeBytes(24)}
+        arguments["inputs"] = {"hazard": fitting if source.ConsumeBool() else value(source)}
+    elif "constants" in arguments and source.ConsumeProbability() < 0.1:
+        return msgpack.packb(random_program(source))
+    elif "steps" in arguments and "constants" not in arguments and source.ConsumeBool():
         return msgpack.packb((random_graph if "wrt" in arguments else random_run)(source))
     if "properties" not in described["schema"]:
         return msgpack.packb(value(source))
@@ -114,13 +144,26 @@ def changed_example(source, described):
     return msgpack.packb(arguments)
 
 
-async def status_of(path, media_type, body):
+async def reply_to(path, media_type, body):
     headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(body))]
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
     received, sent = asyncio.Queue(), asyncio.Queue()
     received.put_nowait({"type": "http.request", "body": body})
     await app(scope | {"headers": headers}, received.get, sent.put)
-    return sent.get_nowait()["status"]
+    return sent.get_nowait()["status"], sent.get_nowait()["body"]
+
+
+async def call_example(media_type, body):
+    """Calls the example program by the shortcut too, which must answer only what the app does."""
+    example = json.dumps(BODIES["/programs"]["example"]).encode()
+    prepared = json.loads((await reply_to("/programs", b"application/json", example))[1])
+    path = f"/programs/{prepared['program']}"
+    status, reply = await reply_to(path, media_type, body)
+    call = Call("POST", path[1:], SimpleNamespace(size=len(body)))
+    head = Destination("http://127.0.0.1", None, 1, None).head(call, "0" * 32)
+    is_taken = app.state.shortcut.answer(memoryview(head + body), None, len)
+    assert status == 200 or not is_taken or b"json" in media_type, body
+    return status, reply
 
 
 def one_input(data):
@@ -130,7 +173,8 @@ def one_input(data):
     if mode == 2:
         body = changed_example(atheris.FuzzedDataProvider(body), BODIES[path])
     media_type = b"application/json" if mode == 1 else b"application/msgpack"
-    status = loop.run_until_complete(status_of(path, media_type, body))
+    send = call_example if path == CALL else partial(reply_to, path)
+    status, _ = loop.run_until_complete(send(media_type, body))
     assert status < 500, (path, body)
     service.store.expire()
     assert (service.admission.in_flight, *service.admission.claimed) == (0, 0, 0)

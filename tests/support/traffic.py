@@ -32,6 +32,17 @@ def _graph(server, client, tag, rows):
         np.testing.assert_allclose(slope.numpy(), np.arange(4, 0, -1) * tag * rows, 1e-6)
 
 
+def _program(server, client, tag, rows):
+    """Each tag is a new program, which differs from the others only in its constant."""
+    weights = np.full(4, tag, "f4")
+    step = client.jit(lambda x: (x + weights, x.sum()), keep=(True, False), donate_argnums=0)
+    x = np.zeros(4, "f4")
+    for turn in range(3):
+        x, total = step(x)
+        assert total == 4 * turn * tag
+    x.free()
+
+
 def _lost_ref(server, client, tag, rows):
     (handle := client.put(np.ones(rows, "f4"))).free()
     with pytest.raises(gradserve.UnknownRefError):
@@ -64,11 +75,13 @@ def _dropped(server, client, tag, rows):
 
 KINDS = [_cumprod, _sum, _max, _graph] * 3
 KINDS += [_lost_ref, _wrong_axis, _wrong_index, _too_large, _malformed, _dropped]
+# Compiling needs more host memory than the tests of tight budgets give their servers.
+WITH_PROGRAMS = [*KINDS, _program]
 
 
-def send_random_requests(server, seed, count, most_bytes):
+def send_random_requests(server, seed, count, most_bytes, choices=KINDS):
     """From four threads. A tensor's size is log-uniform, up to `most_bytes`."""
     rng = np.random.default_rng(seed)
-    kinds, rows = rng.choice(KINDS, count), (most_bytes / 16) ** rng.random(count)
+    kinds, rows = rng.choice(choices, count), (most_bytes / 16) ** rng.random(count)
     with gradserve.Client(server.url) as client, ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: kinds[n](server, client, n, int(rows[n])), range(count)))

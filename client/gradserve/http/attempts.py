@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Iterator
 import httpx
 
 from gradserve.http.calls import Call, Reply, unique_id
-from gradserve.http.destination import Destination, Request
-from gradserve.http.progress import Progress
+from gradserve.http.destination import Destination
+from gradserve.http.progress import UNSHOWN, Progress
 from gradserve.http.retries import Retries
 from gradserve_core.errors import GradserveError, TransportError
 
@@ -25,10 +25,11 @@ class Attempts(httpx.AsyncByteStream):
         self._failures, self._may_have_written = 0, False
         self.pause = 0.0
 
-    def __enter__(self) -> Request:
+    def __enter__(self) -> str:
+        """Returns the attempt's id."""
         self._request_id = unique_id()
-        self.progress = Progress(self._call, self._show_progress)
-        return self._destination.request(self._call, self._request_id)
+        self.progress = Progress(self._call) if self._show_progress else UNSHOWN
+        return self._request_id
 
     def __iter__(self) -> Iterator[bytes]:
         for piece in self._call.body.slices() if self._call.body else ():
@@ -48,6 +49,8 @@ class Attempts(httpx.AsyncByteStream):
 
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> bool:
         self.progress.close()
+        if raised is None:
+            return False
         if isinstance(raised, httpx.HTTPError | OSError):
             detail = f"no answer from {self._destination.name}: {type(raised).__name__}: {raised}"
             detail += self._destination.hint

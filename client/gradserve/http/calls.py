@@ -51,14 +51,14 @@ class Call(NamedTuple):
     explain_lost_ref: Callable[[str], str] = str
 
     @property
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        headers = [(b"X-Session-ID", self.session.encode())] if self.session else []
+    def fields(self) -> str:
+        """The lines of the request's head that come from the call."""
+        fields = f"X-Session-ID: {self.session}\r\n" if self.session else ""
         if self.idempotency_key:
-            headers.append((b"Idempotency-Key", self.idempotency_key.encode()))
+            fields += f"Idempotency-Key: {self.idempotency_key}\r\n"
         if self.body is not None:
-            headers.append((b"Content-Type", wire.MSGPACK.encode()))
-            headers.append((b"Content-Length", b"%d" % self.body.size))
-        return headers
+            fields += f"Content-Type: {wire.MSGPACK}\r\nContent-Length: {self.body.size}\r\n"
+        return fields
 
     @property
     def overwrites_its_body(self) -> bool:
@@ -72,6 +72,17 @@ class Call(NamedTuple):
 
 # A dialogue yields calls, is sent each one's result or thrown its error, and returns its outcome.
 Dialogue: TypeAlias = Generator[Call, Any, Any]
+
+
+def result_of(call: Call, body: memoryview, request_id: str) -> Any:
+    """Does what `Reply` does, for the whole body of a reply that is known to be this call's."""
+    assert call.pick
+    try:
+        return call.pick(decode_reply(body))
+    except _DECODING_ERRORS as error:
+        fault = TransportError(f"the answer, status 200, is not gradserve's: {error!r}")
+        fault.status, fault.request_id = 200, request_id
+        raise fault from error
 
 
 class _Problem(msgspec.Struct):

@@ -20,7 +20,7 @@ Trust: TypeAlias = str | os.PathLike[str] | ssl.SSLContext
 
 
 class Request(NamedTuple):
-    """A request's head. Making httpx's own request and response takes a tenth of a small call."""
+    """A request's head, for httpx."""
 
     method: str
     url: httpx.URL
@@ -44,6 +44,8 @@ class Destination:
         self.timeouts = _timeout(timeout).as_dict()
         # URLs are cached, since parsing one for each call would slow small calls.
         self._url = lru_cache(lambda path: base.copy_with(path=f"{base.path.rstrip('/')}/{path}"))
+        self._head_start = lru_cache(self._new_head_start)
+        self.base = base
         self._tls = None if tls is None else _tls_context(tls, base)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -63,7 +65,18 @@ class Destination:
     def request(self, call: Call, request_id: str) -> Request:
         # X-Request-ID finds the call in a server's log, and X-Call-ID matches the reply to it.
         ids = [(name, request_id.encode()) for name in (b"X-Request-ID", b"X-Call-ID")]
-        return Request(call.method, self._url(call.path), [*self._headers, *ids, *call.headers])
+        own = [line.partition(b": ")[::2] for line in call.fields.encode().splitlines()]
+        return Request(call.method, self._url(call.path), [*self._headers, *ids, *own])
+
+    def head(self, call: Call, request_id: str) -> bytes:
+        """The same as `request`, as it goes on the wire."""
+        start = self._head_start(call.method, call.path)
+        head = f"{start}X-Request-ID: {request_id}\r\nX-Call-ID: {request_id}\r\n{call.fields}\r\n"
+        return head.encode()
+
+    def _new_head_start(self, method: str, path: str) -> str:
+        line = b"%s %s HTTP/1.1" % (method.encode(), self._url(path).raw_path)
+        return b"\r\n".join([line, *map(b": ".join, self._headers), b""]).decode()
 
 
 def _base_url(url: str) -> httpx.URL:

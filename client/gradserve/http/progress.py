@@ -7,9 +7,9 @@ DELAY_SECONDS = 0.5
 
 
 class Progress:
-    def __init__(self, call: Call, shown: bool) -> None:
+    def __init__(self, call: Call | None) -> None:
         self._bar = None
-        if shown and call.body:
+        if call and call.body:
             from tqdm.auto import tqdm
 
             size = call.body.size
@@ -33,3 +33,6 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+UNSHOWN = Progress(None)

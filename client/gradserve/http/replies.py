@@ -88,14 +88,20 @@ def _take(count: int) -> Reader[bytearray]:
     return taken
 
 
-def decode_reply(body: bytearray) -> Any:
+def decode_reply(body: bytearray | memoryview) -> Any:
     """Decodes a small reply at once, since copying it is quicker than reading it piece by piece."""
     return _with_arrays(msgspec.msgpack.decode(body))
 
 
 def _with_arrays(value: Any) -> Any:
-    if not isinstance(value, dict):
+    if type(value) is not dict:
         return value
-    if isinstance(data := value.get("data"), bytes):
-        return np.frombuffer(bytearray(data), SPELLINGS[value["dtype"]]).reshape(value["shape"])
-    return {key: _with_arrays(each) for key, each in value.items()}
+    if type(data := value.get("data")) is bytes:
+        array = np.ndarray(value["shape"], SPELLINGS[value["dtype"]], bytearray(data))
+        if array.nbytes != len(data):
+            raise ValueError("a tensor's bytes disagree with its shape")
+        return array
+    for key, each in value.items():
+        if type(each) is dict:
+            value[key] = _with_arrays(each)
+    return value

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from gradserve_core.dtypes import NAMES, DType, Shape, TensorType
 from gradserve_core.errors import TooLargeError
@@ -22,6 +21,8 @@ MOST_TENSOR_BYTES = 2**32 - 1
 MOST_REPEATED_BYTES = 2**20
 # HTTP libraries copy what a socket did not take at once, so they get slices no larger than this.
 SLICE_BYTES = 512 * 1024
+# A tensor smaller than this is copied into the part before it.
+COPIED_BYTES = SLICE_BYTES // 8
 
 _pack = msgspec.msgpack.encode
 
@@ -37,42 +38,43 @@ class Body:
     """Encodes a tensor, or maps of tensors and options. Large tensors stay views in `parts`."""
 
     def __init__(self, content: Any) -> None:
-        self.size = 0
-        self.parts: list[bytearray | memoryview] = []
-        self._add_value("tensor", content)
+        # Small values are gathered in the last part, which starts at the offset `_closed`.
+        self._last, self._closed = bytearray(), 0
+        self.parts: list[bytearray | memoryview] = [self._last]
+        if type(content) is dict:
+            self._add_map(content)
+        else:
+            self._add_value("tensor", content)
+        self.size = self._closed + len(self._last)
 
     def slices(self) -> Iterator[memoryview]:
         return slices(self.parts)
 
+    def _add_map(self, content: dict[Any, Any]) -> None:
+        count = len(content)
+        self._last += b"\xde" + count.to_bytes(2) if count < 2**16 else b"\xdf" + count.to_bytes(4)
+        for key, value in content.items():
+            self._last += _pack(str(key))
+            if type(value) is dict:
+                self._add_map(value)
+            else:
+                self._add_value(key, value)
+
     def _add_value(self, name: str, value: Any) -> None:
-        if isinstance(value, np.ndarray):
-            self._add_tensor(name, value)
-        elif type(value) is dict:
-            is_large = len(value) >= 2**16
-            self._add(
-                (b"\xdf" if is_large else b"\xde") + len(value).to_bytes(4 if is_large else 2)
-            )
-            for key, each in value.items():
-                self._add(_pack(str(key)))
-                self._add_value(key, each)
-        else:
-            self._add(pack_option(name, {"ref": value.ref} if hasattr(value, "ref") else value))
-
-    def _add_tensor(self, name: str, array: NDArray[Any]) -> None:
-        if array.nbytes > MOST_TENSOR_BYTES:
-            detail = f"{name} has {array.nbytes:,} bytes; msgpack carries under 4 GiB a tensor"
+        if not isinstance(value, np.ndarray):
+            self._last += pack_option(name, {"ref": value.ref} if hasattr(value, "ref") else value)
+            return
+        if (size := value.nbytes) > MOST_TENSOR_BYTES:
+            detail = f"{name} has {size:,} bytes; msgpack carries under 4 GiB a tensor"
             raise TooLargeError(detail, name)
-        self._add(_tensor_head(array.dtype, array.shape, self.size % ALIGNMENT))
-        self._add(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-    def _add(self, data: bytes | memoryview) -> None:
-        self.size += len(data)
-        if len(data) >= SLICE_BYTES // 8:
-            self.parts.append(memoryview(data))
-        elif self.parts and isinstance(self.parts[-1], bytearray):
-            self.parts[-1] += data
-        else:
-            self.parts.append(bytearray(data))
+        offset = (self._closed + len(self._last)) % ALIGNMENT
+        self._last += _tensor_head(value.dtype, value.shape, offset)
+        if size < COPIED_BYTES:
+            self._last += np.ndarray.tobytes(value)
+            return
+        self._closed += len(self._last) + size
+        self._last = bytearray()
+        self.parts += np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, self._last
 
 
 @lru_cache(maxsize=1024)

@@ -105,6 +105,8 @@ class Admission:
 
     def check(self, total: Memory) -> None:
         """Raises if waiting for other requests to end could not make room for that much."""
+        if total.host <= self.budget.host and total.device + self.stored <= self.budget.device:
+            return
         for kind, needed, most in zip(Memory._fields, total, self.budget, strict=True):
             if needed > most:
                 detail = f"the request needs {needed:,} bytes of {kind} memory"
@@ -134,7 +136,11 @@ class Admission:
         by_key = self._claimed_by_key
         by_key[claim.key] = by_key[claim.key].replacing(claim.held, total)
         self.claimed, claim.held = self.claimed.replacing(claim.held, total), total
-        self._peak = Memory(*map(max, self._peak, self.claimed))
+        self.note_peak(self.claimed)
+
+    def note_peak(self, used: Memory) -> None:
+        if used.host > self._peak.host or used.device > self._peak.device:
+            self._peak = Memory(*map(max, self._peak, used))
 
     def take_peak(self) -> Memory:
         """Returns the most memory that was claimed at once since the last call."""

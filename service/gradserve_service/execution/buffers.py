@@ -74,7 +74,9 @@ class BufferPool:
         return self._lend(block, size)
 
     def array(self, shape: Shape, dtype: DType) -> NDArray[np.generic]:
-        return self.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        if (size := math.prod(shape) * dtype.itemsize) < SMALLEST_POOLED:
+            return np.empty(shape, dtype)
+        return self.take(size).view(dtype).reshape(shape)
 
     def _lend(self, block: Bytes, size: int) -> Bytes:
         # The memoryview makes views of the loan keep the loan alive, and not just the block.

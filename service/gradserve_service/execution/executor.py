@@ -123,6 +123,10 @@ class Executor:
             result = supervisor.run(runnable.run)
         except NotCompiledError:
             return None
+        except Exception:
+            if perf_counter() - start >= BRIEF_SECONDS:
+                self._brief_timing_keys.discard(runnable.timing_key)
+            raise
         if runnable.timing_key is not None and perf_counter() - start < BRIEF_SECONDS:
             if len(self._brief_timing_keys) >= MOST_TIMING_KEYS:
                 self._brief_timing_keys.clear()

@@ -6,7 +6,8 @@ waits without limit for a request's head, or for a peer to read.
 
 import asyncio
 import select
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import httptools
 from starlette.types import Scope
@@ -20,8 +21,13 @@ LONGEST_HEAD = 64 * 1024
 # POLLRDHUP, which reports a clean close, is Linux-only. Poll always reports resets.
 _HANG_UP = getattr(select, "POLLRDHUP", 0)
 
+# A shortcut takes what was read, the client's address, and a function that writes a reply's status
+# line and then its argument. It returns whether the data was a whole request that it has answered.
+TakeShortcut: TypeAlias = Callable[[memoryview, Any, Callable[[bytes], None]], bool]
+
 
 class _Http(HttpToolsProtocol):
+    is_parsing = False
     # This counts the bytes since the last piece of a body, so that heads and trailers can be
     # limited. uvicorn would keep them at any length.
     head_bytes = 0
@@ -59,6 +65,10 @@ class _Http(HttpToolsProtocol):
         fields = [b": ".join(each) for each in self.headers if each[0] != b"upgrade"]
         return b"\r\n".join([start, *fields, b"", b""])
 
+    def on_message_begin(self) -> None:
+        self.is_parsing = True
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_headers_complete()
@@ -68,7 +78,7 @@ class _Http(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self.head_bytes = 0
+        self.head_bytes, self.is_parsing = 0, False
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
@@ -80,6 +90,16 @@ class _Http(HttpToolsProtocol):
     def awaits_peer(self) -> bool:
         return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
 
+    @property
+    def is_between_requests(self) -> bool:
+        has_answered = self.cycle is None or self.cycle.response_complete
+        return has_answered and not (self.is_parsing or self.flow.write_paused)
+
+    def write_success(self, rest: bytes) -> None:
+        own = [b"%b: %b\r\n" % each for each in self.server_state.default_headers]
+        self.transport.write(b"".join([b"HTTP/1.1 200 OK\r\n", *own, rest]))
+        self.on_response_complete()
+
 
 class Connection(asyncio.BufferedProtocol):
     """Reads a socket straight into a request's buffer, and closes idle connections.
@@ -87,9 +107,15 @@ class Connection(asyncio.BufferedProtocol):
     It wraps uvicorn's protocol, because uvloop would not use the buffers of a subclass of that.
     """
 
-    def __init__(self, idle_seconds: float, app_state: dict[str, Any], **arguments: Any) -> None:
+    def __init__(
+        self,
+        idle_seconds: float,
+        shortcut: TakeShortcut,
+        app_state: dict[str, Any],
+        **arguments: Any,
+    ) -> None:
         self._http = _Http(app_state={**app_state, "connection": self}, **arguments)
-        self._idle_seconds = idle_seconds
+        self._idle_seconds, self._shortcut = idle_seconds, shortcut
         self._diverted: memoryview | None = None
 
     @staticmethod
@@ -140,8 +166,11 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         http = self._http
         if self._diverted is None:
+            data = _SCRATCH[:nbytes]
+            if http.is_between_requests and self._shortcut(data, http.client, http.write_success):
+                return
             http.head_bytes += nbytes
-            http.data_received(_SCRATCH[:nbytes])  # type: ignore[arg-type]
+            http.data_received(data)  # type: ignore[arg-type]
             if http.head_bytes > LONGEST_HEAD and not http.transport.is_closing():
                 http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
             return

@@ -19,6 +19,7 @@ from gradserve_core.errors import InvalidArgumentError
 from gradserve_service.http.exchange import LONGEST_ID, Exchange
 
 HEADER = "Idempotency-Key"
+_HEADER = HEADER.lower()
 # One API key's receipts may name this many tensors in all. Past that, its oldest are dropped.
 MOST_TENSORS = 65536
 # A reply that is kept as bytes counts as one tensor for each so many of them.
@@ -57,7 +58,7 @@ class Receipts:
     @asynccontextmanager
     async def of(self, exchange: Exchange, body: memoryview) -> AsyncIterator[Receipt]:
         """Gives the request's receipt, which is kept if the block fills it in."""
-        if not (name := exchange.headers.get(HEADER.lower())):
+        if not (name := exchange.headers.get(_HEADER)):
             yield Receipt()
             return
         if len(name) > LONGEST_ID:
@@ -65,14 +66,26 @@ class Receipts:
         request = (exchange.scope["method"], exchange.scope["path"], await _digest(body))
         # A repeat may come while the first try is still running, and then waits for its outcome.
         async with self._running.setdefault((exchange.key, name), asyncio.Lock()):
-            kept = self._by_key[exchange.key]
-            receipt = kept.get(name) or Receipt(request)
+            receipt = self._by_key[exchange.key].get(name) or Receipt(request)
             if receipt.request != request:
                 detail = f"that {HEADER} came with another request; give each request its own"
                 raise InvalidArgumentError(detail, HEADER)
             yield receipt
-            if receipt.reply is not None or receipt.stored or receipt.encoded:
-                kept[name] = receipt
+            self.keep(exchange, receipt)
+
+    def first_of(self, exchange: Exchange, body: memoryview) -> Receipt | None:
+        """Gives a small request's receipt without waiting, or None unless this is its first try."""
+        if not (name := exchange.headers.get(_HEADER)):
+            return Receipt()
+        is_known = name in self._by_key[exchange.key] or (exchange.key, name) in self._running
+        if is_known:
+            return None
+        return Receipt((exchange.scope["method"], exchange.scope["path"], xxh3_128_digest(body)))
+
+    def keep(self, exchange: Exchange, receipt: Receipt) -> None:
+        """Keeps the receipt if the request has a name and has done anything."""
+        if receipt.request and (receipt.reply is not None or receipt.stored or receipt.encoded):
+            self._by_key[exchange.key][exchange.headers[_HEADER]] = receipt
 
     def expire(self) -> None:
         for kept in self._by_key.values():

@@ -161,6 +161,7 @@ class Lease:
 
     def __exit__(self, *exception: object) -> None:
         self._has_ended = True
-        with suppress(IndexError):
-            while True:
-                self._store.end_use(self._refs.pop())
+        if self._refs:
+            with suppress(IndexError):
+                while True:
+                    self._store.end_use(self._refs.pop())

@@ -1,0 +1,148 @@
+"""Answers a brief request that is alone at once, in the callback that has read it from its socket.
+
+Parsing, a task, the ASGI layers and the pipeline's provisions for waiting take several times as
+long as such a request's job. Nothing here waits, so nothing else can happen meanwhile. Whatever is
+unusual, errors included, is declined before it has any effect, and then goes the ordinary way.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from gradserve.http.wire import PROTOCOL
+from gradserve_compiler.planner import NotPlannedError
+from gradserve_compiler.worker import NeedsProcessError
+from gradserve_core.errors import DeviceLostError, GradserveError, UnauthorizedError
+from gradserve_kernels.runtime.job import total_bytes
+from gradserve_service import stages
+from gradserve_service.checking import Check, Received
+from gradserve_service.codec.encodings import LIGHT_BYTES, Msgpack
+from gradserve_service.execution.buffers import drop_tracebacks
+from gradserve_service.execution.executor import Runnable
+from gradserve_service.gate import record
+from gradserve_service.http.access import Keys
+from gradserve_service.http.exchange import Exchange
+from gradserve_service.logs import log
+from gradserve_service.metrics import Metrics
+from gradserve_service.program_checks import ProgramChecker
+from gradserve_service.service import Service
+from gradserve_service.store.tensors import Lease
+
+# The reply is written as a copy and with no claim, so with its body it may take only this much.
+MOST_HOST_BYTES = 256 * 1024
+# This is the head that `Client` sends, and no other, so that nothing in it needs interpreting.
+_REQUEST_HEAD = re.compile(
+    rb"POST (/programs/(\w{64})|/[\w/]{1,64}) HTTP/1\.1\r\nHost: [!-~]{1,300}\r\n"
+    rb"Accept-Encoding: identity\r\nX-Request-Disconnect-Disabled: \?1\r\n"
+    rb"(?:Authorization: ([ -~]{1,4000})\r\n)?X-Request-ID: (\w{32})\r\nX-Call-ID: \4\r\n"
+    rb"(?:X-Session-ID: \w{32}\r\n)?(?:Idempotency-Key: (\w{32})\r\n)?"
+    rb"Content-Type: application/msgpack\r\nContent-Length: (\d{1,6})\r\n\r\n"
+)
+_REPLY_HEAD = (
+    b"content-type: application/msgpack\r\ncontent-length: %d\r\nx-request-id: %b\r\n"
+    b"server-timing: %b\r\nx-gradserve-protocol: %d\r\nx-call-id: %b\r\n\r\n%b"
+)
+_MSGPACK = Msgpack()
+_DECLINED = (GradserveError, MemoryError, NotPlannedError, NeedsProcessError)
+
+
+class Shortcut:
+    """`routes` has the name and the check of each route that may be brief, by its path."""
+
+    def __init__(
+        self,
+        service: Service,
+        checker: ProgramChecker,
+        routes: Mapping[str, tuple[str, Check]],
+        metrics: Metrics,
+    ) -> None:
+        self._service, self._checker, self._routes = service, checker, routes
+        self._keys, self._metrics = Keys(service.settings.api_keys), metrics
+        # These keys have had their try in this pass of the event loop. See `LoopTurns`.
+        self._served = set[int]()
+
+    def answer(self, data: memoryview, client: object, write: Callable[[bytes], None]) -> bool:
+        """Returns whether the data was one whole request, and its reply has been written."""
+        service = self._service
+        if service.admission.in_flight or not service.lifecycle.is_ready:
+            return False
+        if not (head := _REQUEST_HEAD.match(data)):
+            return False
+        url, program, authorization, request_id, once, length = head.groups()
+        size, path = len(data) - head.end(), url.decode()
+        if size != int(length) or size > service.settings.max_request_bytes:
+            return False
+        check: Check
+        if program:
+            route, check = "call_program", partial(self._checker.call, program.decode())
+        elif path in self._routes:
+            route, check = self._routes[path]
+        else:
+            return False
+        # The copy is aligned, as the tensors' padding expects.
+        body = memoryview(bytearray(data[head.end() :]))
+        scope = {"method": "POST", "path": path, "client": client}
+        headers = {"idempotency-key": once.decode()} if once else {}
+        exchange = Exchange(scope, headers, request_id.decode())
+        exchange.route, exchange.received, exchange.phases["receive"] = route, size, 0
+        try:
+            key = exchange.key = self._keys.identify((authorization or b"").decode())
+        except UnauthorizedError:
+            return False
+        if key in self._served:
+            return False
+        self._served.add(key)
+        with Lease(service.store, key) as lease:
+            if parts := self._reply_if_usual(check, body, exchange, lease):
+                reply, timing = b"".join(parts), exchange.start_reply(200)
+                exchange.sent = size = len(reply)
+                write(_REPLY_HEAD % (size, request_id, timing, PROTOCOL, request_id, reply))
+        asyncio.get_running_loop().call_soon(self._finish, exchange, lease.donated)
+        return bool(parts)
+
+    def _reply_if_usual(
+        self, check: Check, body: memoryview, exchange: Exchange, lease: Lease
+    ) -> list[Any] | None:
+        try:
+            return self._reply(check, body, exchange, lease)
+        except Exception as error:
+            if isinstance(error, DeviceLostError):
+                self._service.lifecycle.lose_device(error.detail)
+            elif not isinstance(error, _DECLINED):
+                log.exception("request failed", extra={"request_id": exchange.request_id})
+            drop_tracebacks(error)
+            return None
+
+    def _reply(
+        self, check: Check, body: memoryview, exchange: Exchange, lease: Lease
+    ) -> list[Any] | None:
+        service, key, encoding = self._service, lease.key, _MSGPACK
+        if encoding.has_more_plain_bytes(body, LIGHT_BYTES):
+            return None
+        request = check(Received(body, encoding, lease, False))
+        run = partial(stages.run, service, request, encoding, exchange)
+        runnable = Runnable(run, key, request.timing_key, request.least_seconds)
+        if not service.executor.is_brief(runnable):
+            return None
+        if (receipt := service.receipts.first_of(exchange, body)) is None:
+            return None
+        if request.kept:
+            service.store.check_room(key, [request.outputs[name] for name in request.kept])
+        total = stages.memory_for(service, request, encoding, len(body), receipt)
+        if total.host > MOST_HOST_BYTES:
+            return None
+        service.admission.note_peak(total)
+        if (done := service.executor.run_on_loop(runnable)) is None:
+            return None
+        parts = stages.commit(service, request, done, encoding, lease, receipt)
+        service.receipts.keep(exchange, receipt)
+        return parts
+
+    def _finish(self, exchange: Exchange, donated: list[Any]) -> None:
+        self._served.discard(exchange.key)
+        if exchange.status:
+            record(exchange, self._metrics)
+        if donated and total_bytes(donated) > stages.FREED_ON_THE_LOOP:
+            asyncio.get_running_loop().run_in_executor(None, donated.clear)
