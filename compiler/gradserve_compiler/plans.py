@@ -1,6 +1,6 @@
 """Makes the plan of one request: reads its steps, and compiles their program to a schedule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gradserve_compiler.lowering.lower import LOWERINGS, lower
@@ -49,7 +49,10 @@ class Request(NamedTuple):
             raise TooLargeError(f"{detail}. {UNROLLED}", "steps")
         return literals
 
-    def plan(self, steps: object, literals: Literals) -> Plan:
+    def plan(
+        self, steps: object, literals: Literals, compiler: Callable[..., Schedule] | None = None
+    ) -> Plan:
+        """`compiler` takes the place of `compile_program`."""
         reader = RequestReader({**self.options, "steps": steps}, literals)
         results: dict[str, Value] = {}
 
@@ -62,7 +65,9 @@ class Request(NamedTuple):
         with building(EQUATIONS_PER_STEP * max(least, literals.step_count)):
             program = closed(function, self.tensors.values())
             names = list(self.tensors), list(results)
-            schedule = compile_program(program, *names, self.block_bytes, reader.origins)
+            schedule = (compiler or compile_program)(
+                program, *names, self.block_bytes, reader.origins
+            )
         origin = reader.origins.get(_heaviest(program)[1])
         return Plan(schedule, origin and _culprit(origin))
 
@@ -75,8 +80,13 @@ def compile_program(
     origins: Mapping[int, Origin] = {},
 ) -> Schedule:
     """`inputs` and `outputs` name the buffers of the program's. `origins` are for errors."""
+    return lower(simplified(program, block_bytes), inputs, outputs, origins)
+
+
+def simplified(program: Program, block_bytes: int) -> Program:
+    """The program in primitives that have kernels, without work that it does not need."""
     program = expand_definitions(split_into_blocks(program, block_bytes), LOWERINGS)
-    return lower(forward_writes(prune_loops(defer_scatters(program))), inputs, outputs, origins)
+    return forward_writes(prune_loops(defer_scatters(program)))
 
 
 def _heaviest(program: Program) -> tuple[int, int]:

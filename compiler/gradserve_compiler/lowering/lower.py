@@ -10,6 +10,7 @@ from gradserve_compiler.lowering import factorisations, folds, indexing, kernels
 from gradserve_compiler.lowering.nodes import Assigned, Fill, Input, Node, Overwritten, Pointwise
 from gradserve_compiler.lowering.schedule import schedule
 from gradserve_compiler.reading.reader import Origin
+from gradserve_compiler.regions.finder import REGION
 from gradserve_compiler.running import Loop, Schedule
 from gradserve_compiler.transforms.scan import SCAN
 from gradserve_compiler.transforms.simplify import forward_writes
@@ -18,6 +19,8 @@ from gradserve_core.errors import quote
 from gradserve_core.ir import Constant, Equation, Primitive, Program, Value
 from gradserve_core.primitives import elementwise, index, reduce, shape
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
+from gradserve_kernels import generated
+from gradserve_kernels.generated import Generated
 from gradserve_kernels.runtime.job import Culprit, Job
 
 
@@ -42,6 +45,8 @@ def lower(
             lowered: Any = Pointwise(results[0].shape, results[0].dtype, given, primitive.name)
         elif primitive is SCAN:
             lowered = _scan(*given, origins=origins, **params)
+        elif primitive is REGION:
+            lowered = _region(*given, **params)
         else:
             steps.append((nodes.next_serial(), origins.get(origin)))
             lowered = found.get(results[0]) or LOWERINGS[primitive](*given, **params)
@@ -52,10 +57,14 @@ def lower(
                 found[read.results[0]] = Pointwise(part.shape, part.dtype, [part], "copy", True)
 
     def step_of(node: Node) -> Culprit | None:
-        step = steps[bisect(steps, node.serial, key=itemgetter(0)) - 1][1]
-        return step and Culprit(step.field, f"step {quote(step.name)}, {step.field}")
+        return culprit_of(steps[bisect(steps, node.serial, key=itemgetter(0)) - 1][1])
 
     return schedule(dict(zip(outputs, map(node_of, program.outputs), strict=True)), step_of)
+
+
+def culprit_of(step: Origin | None) -> Culprit | None:
+    """The step to name if a kernel finds a fault in the data."""
+    return step and Culprit(step.field, f"step {quote(step.name)}, {step.field}")
 
 
 def _early_reads(program: Program) -> dict[Value, list[Equation]]:
@@ -112,6 +121,15 @@ def _scan(
     job = Job("", loop, inputs, outputs, loop.scratch, count * one_turn.work)
     # A turn copies its row out of a table, so the table may be any stretch of a buffer.
     return nodes.launch(job, tables)
+
+
+def _region(
+    *operands: Node, kernel: Callable[[], Generated], types: Sequence[TensorType]
+) -> list[Node]:
+    made = kernel()
+    tensors: dict[str, Any] = dict(zip(made.parameters, [*operands, *types], strict=True))
+    inputs = {name: tensors.pop(name) for name in made.parameters[: len(operands)]}
+    return nodes.launch(Job(generated.__name__, made, inputs, tensors, made.scratch, made.work))
 
 
 LOWERINGS: dict[Primitive, Callable[..., Any]] = {

@@ -26,6 +26,7 @@ from gradserve_compiler.running import KernelCall, Loop, Schedule
 from gradserve_core.dtypes import TensorType
 from gradserve_kernels import elementwise
 from gradserve_kernels.elementwise import Bytecode, StridedView, machine_for
+from gradserve_kernels.generated import Generated
 from gradserve_kernels.runtime.job import GRANULE, Culprit, Job
 
 
@@ -157,6 +158,8 @@ def _with_lifetimes(
         spec, offsets, slots, step = job.spec, dict[str, int](), tuple[int, ...](), None
         if isinstance(spec, Bytecode):
             spec, offsets, slots = shared.like(spec)
+        elif isinstance(spec, Generated):
+            slots = tuple(slot for slot, _ in spec.literals)
         elif not isinstance(spec, Loop):
             # The turns of an unrolled loop share one object, which keeps the plan small.
             spec, step = specs.setdefault((job.family, spec), spec), step_of(writes[0])

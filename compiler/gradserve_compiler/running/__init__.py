@@ -16,12 +16,12 @@ CALLS_PER_SPEC = 4
 
 
 class Backend(NamedTuple):
-    name: str
     empty: Callable[[Shape, DType], Array]
     # copy(target, source), for arrays of one type.
     copy: Callable[[Array, Array], None]
     # It is told each call's work beforehand, and may pause or stop the job.
     pace: Callable[[int], None]
+    launch: Callable[["KernelCall", dict[str, Any]], None]
 
 
 class KernelCall(NamedTuple):
@@ -41,6 +41,14 @@ class KernelCall(NamedTuple):
     slots: tuple[int, ...]
     # The step to name if the kernel finds a fault in the data.
     step: Culprit | None
+
+    def run(self, backend: str, arguments: Mapping[str, Any]) -> None:
+        try:
+            implementation(self.family, backend).run(self.spec, **arguments)
+        except InvalidArgumentError as error:
+            if self.step is None:
+                raise
+            raise self.step.blamed_for(error) from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +100,8 @@ class Schedule:
         self, backend: Backend, literals: Sequence[float], buffers: dict[str, Array]
     ) -> None:
         """`buffers` has the inputs and the outputs."""
-        for family, spec, tensors, allocates, frees, work, slots, step in self.calls:
+        for call in self.calls:
+            _, spec, tensors, allocates, frees, work, slots, _ = call
             is_loop = type(spec) is Loop
             backend.pace(0 if is_loop else work)
             for name, shape, dtype in allocates:
@@ -106,17 +115,10 @@ class Schedule:
                 arguments[parameter] = array
             if slots:
                 arguments["literals"] = [literals[slot] for slot in slots]
-            try:
-                if is_loop:
-                    spec.execute(backend, literals, arguments)
-                else:
-                    implementation(family, backend.name).run(spec, **arguments)
-            except InvalidArgumentError as error:
-                if step is None:
-                    raise
-                raise InvalidArgumentError(
-                    f"{step.description}: {error.detail}", step.field
-                ) from error
+            if is_loop:
+                spec.execute(backend, literals, arguments)
+            else:
+                backend.launch(call, arguments)
             # Nothing may hold a buffer that is freed, or the next one would not get its memory.
             arguments = array = {}
             for name in frees:

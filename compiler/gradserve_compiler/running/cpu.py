@@ -6,7 +6,9 @@ from gradserve_compiler.running import Backend, Bound
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.supervision import checkpoint
 
-_BACKEND = Backend("cpu", np.empty, np.copyto, lambda work: checkpoint())
+_BACKEND = Backend(
+    np.empty, np.copyto, lambda work: checkpoint(), lambda call, given: call.run("cpu", given)
+)
 
 
 def run(bound: Bound, /, **tensors: Array) -> None:

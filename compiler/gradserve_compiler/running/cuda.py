@@ -1,12 +1,46 @@
 """Runs a schedule on a GPU. A freed buffer is reused only on this stream, so in launch order."""
 
+from functools import partial
+from typing import Any
+
 import cupy
 
-from gradserve_compiler.running import Backend, Bound
+from gradserve_compiler.running import Backend, Bound, KernelCall
+from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
+from gradserve_kernels.runtime.cuda.recording import Recorder, active_recorder
 from gradserve_kernels.runtime.cuda.runtime import aligned, copy, pace
 from gradserve_kernels.runtime.job import Array
 
-_BACKEND = Backend("cuda", cupy.empty, copy, pace)
+_BACKEND = Backend(cupy.empty, copy, pace, lambda call, given: call.run("cuda", given))
+# These only queue their own kernels, so a CUDA graph can hold them. CuPy keeps cuBLAS out of one.
+_QUEUING = {
+    f"gradserve_kernels.{name}"
+    for name in [
+        "elementwise",
+        "generated",
+        "index.gather",
+        "index.search",
+        "reduce.backward",
+        "reduce.forward",
+        "scan.backward",
+        "scan.forward",
+    ]
+}
+
+
+def _recording_into(recorder: Recorder) -> Backend:
+    def recorded_copy(target: Array, source: Array) -> None:
+        recorder.capture(0)
+        copy(target, source)
+
+    def launch(call: KernelCall, arguments: dict[str, Any]) -> None:
+        if call.family in _QUEUING and call.work <= SLICE_WORK:
+            recorder.capture(call.work)
+            call.run("cuda", arguments)
+        else:
+            recorder.add_call(partial(call.run, "cuda"), arguments, call.work)
+
+    return Backend(cupy.empty, recorded_copy, lambda work: None, launch)
 
 
 def run(bound: Bound, /, **tensors: Array) -> None:
@@ -15,4 +49,5 @@ def run(bound: Bound, /, **tensors: Array) -> None:
         if not aligned(array):
             tensors[name] = cupy.empty(array.shape, array.dtype)
             copy(tensors[name], array)
-    bound.schedule.execute(_BACKEND, bound.literals, tensors)
+    backend = _recording_into(recorder) if (recorder := active_recorder.get()) else _BACKEND
+    bound.schedule.execute(backend, bound.literals, tensors)

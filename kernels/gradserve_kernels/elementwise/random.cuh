@@ -11,7 +11,10 @@ __device__ inline double fraction_of(unsigned low, unsigned high) {
   return double(uint64(high) << 21 | low >> 11) * 0x1p-53;
 }
 
-__device__ inline Fractions philox(double key_low, double key_high, double place, unsigned stream) {
+struct RandomWords { unsigned a, b, c, d; };
+
+__device__ inline RandomWords philox_words(double key_low, double key_high, double place,
+                                           unsigned stream) {
   const uint64 counter = whole_number(place);
   unsigned low = whole_number(key_low), high = whole_number(key_high);
   unsigned a = counter, b = counter >> 32, c = stream, d = 0;
@@ -22,7 +25,12 @@ __device__ inline Fractions philox(double key_low, double key_high, double place
     c = unsigned(first >> 32) ^ d ^ high, d = first;
     low += 0x9E3779B9u, high += 0xBB67AE85u;
   }
-  return {fraction_of(a, b), fraction_of(c, d)};
+  return {a, b, c, d};
+}
+
+__device__ inline Fractions philox(double key_low, double key_high, double place, unsigned stream) {
+  const RandomWords bits = philox_words(key_low, key_high, place, stream);
+  return {fraction_of(bits.a, bits.b), fraction_of(bits.c, bits.d)};
 }
 
 __device__ __noinline__ inline double random_uniform(double low, double high, double place) {

@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 from gradserve_core.dtypes import DType, Shape, TensorType
-from gradserve_core.errors import TooLargeError
+from gradserve_core.errors import InvalidArgumentError, TooLargeError
 
 # An array is NumPy's or CuPy's. It is typed as Any because CuPy ships no annotations.
 Array: TypeAlias = Any
 # A GPU's allocator rounds each buffer up to a multiple of this many bytes.
 GRANULE = 512
+# A replay has one block for all its buffers, with room for gaps, and its libraries take more.
+REPLAY_SCRATCH = 3
 
 
 class Culprit(NamedTuple):
@@ -20,6 +22,9 @@ class Culprit(NamedTuple):
 
     field: str
     description: str
+
+    def blamed_for(self, error: InvalidArgumentError) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.description}: {error.detail}", self.field)
 
 
 class Job(NamedTuple):
@@ -42,6 +47,9 @@ class Job(NamedTuple):
     kernel_runs: int = 1
     # A graph's job names the step that has the most work.
     heaviest_step: Culprit | None = None
+    # If all jobs that share this map make the same launches, a GPU keeps recordings of them here.
+    # Their scratch must then be `REPLAY_SCRATCH` times what the launches need.
+    recordings: dict[object, Any] | None = None
 
     @property
     def scratch_bytes(self) -> int:

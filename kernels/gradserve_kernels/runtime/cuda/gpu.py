@@ -16,7 +16,9 @@ import numpy as np
 from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import DeviceLostError
 from gradserve_kernels.runtime.cuda.launch import Kernel
+from gradserve_kernels.runtime.cuda.replay import replayed
 from gradserve_kernels.runtime.cuda.runtime import compiled, synchronize, transfer
+from gradserve_kernels.runtime.cuda.spares import Spares
 from gradserve_kernels.runtime.cuda.staging import Staging
 from gradserve_kernels.runtime.device import DeviceUnavailableError, is_cupy
 from gradserve_kernels.runtime.job import GRANULE, Array, Job, total_bytes
@@ -51,10 +53,12 @@ class Gpu:
         self.name = f"cuda:{index}"
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.description: str = properties["name"].decode()
-        multiprocessors: int = properties["multiProcessorCount"]
-        self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * multiprocessors
+        self.architecture: int = 10 * properties["major"] + properties["minor"]
+        self.multiprocessors: int = properties["multiProcessorCount"]
+        self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * self.multiprocessors
         self._idle_streams: dict[int, list[tuple[Any, Staging]]] = {0: [], HIGH_PRIORITY: []}
         self._pool, self._room = cupy.get_default_memory_pool(), 0
+        self._spares = Spares()
         # The lock is reentrant because a finalizer takes it, and may run on a thread that holds it.
         self._counting = threading.RLock()
 
@@ -66,6 +70,10 @@ class Gpu:
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
         with self._own_stream() as staging:
+            if job.recordings is not None:
+                with suppress(cupy.cuda.memory.OutOfMemoryError):
+                    if phases := replayed(job, outputs, staging):
+                        return phases
             if Staging.holds(job, outputs):
                 return staging.run(job, outputs)
             with suppress(cupy.cuda.memory.OutOfMemoryError):
@@ -88,15 +96,20 @@ class Gpu:
         self._count_resident(size)
         try:
             with self._selected():
-                if self._pool.total_bytes() > self._pool.get_limit():
-                    self._pool.free_all_blocks()
-                memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
-                array = cupy.ndarray(shape, dtype, memory)
+                if (memory := self._spares.take(size)) is None:
+                    if self._pool.total_bytes() > self._pool.get_limit():
+                        self._pool.free_all_blocks()
+                    memory = cupy.cuda.Memory(size)
+                array = cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
         except BaseException:
             self._count_resident(-size)
             raise
-        weakref.finalize(array, self._count_resident, -size).atexit = False
+        weakref.finalize(array, self._release, memory).atexit = False
         return array
+
+    def _release(self, memory: Any) -> None:
+        self._spares.add(memory)
+        self._count_resident(-memory.size)
 
     def copy(self, source: Array, target: Array) -> float:
         start = perf_counter()
@@ -164,6 +177,7 @@ class Gpu:
 
     def trim_memory(self) -> None:
         with self._selected():
+            self._spares.clear()
             self._pool.free_all_blocks()
 
     def check(self) -> None:

@@ -12,6 +12,8 @@ from gradserve_kernels.runtime.cuda.runtime import synchronize
 from gradserve_kernels.runtime.job import Array, Job
 
 SLOTS, SLOT_BYTES = 4, 4096
+# A replay packs its small tensors into this much of the same memory.
+STAGED_BYTES = 512 * 1024
 
 
 class Staging:
@@ -21,8 +23,8 @@ class Staging:
     """
 
     def __init__(self, index: int) -> None:
-        pinned = cupy.cuda.PinnedMemory(SLOTS * SLOT_BYTES)
-        self._on_host = cupy.cuda.PinnedMemoryPointer(pinned, 0)
+        pinned = cupy.cuda.PinnedMemory(STAGED_BYTES)
+        self.on_host = cupy.cuda.PinnedMemoryPointer(pinned, 0)
         self._on_gpu = cupy.cuda.UnownedMemory(pinned.ptr, pinned.size, pinned, index)
         # They mark the start of a larger job on this stream, and the end of each of its phases.
         self.events = [cupy.cuda.Event() for _ in range(4)]
@@ -57,4 +59,4 @@ class Staging:
     def _new_views(self, slot: int, shape: Shape, dtype: DType) -> tuple[Array, Array]:
         offset = slot * SLOT_BYTES
         pointer = cupy.cuda.MemoryPointer(self._on_gpu, offset)
-        return np.ndarray(shape, dtype, self._on_host, offset), cupy.ndarray(shape, dtype, pointer)
+        return np.ndarray(shape, dtype, self.on_host, offset), cupy.ndarray(shape, dtype, pointer)

@@ -1,0 +1,110 @@
+"""The GPU as the code generator sees it: what its instructions cost, and its compiler."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve_compiler.codegen import cuda_source
+from gradserve_compiler.codegen.scalars import F8, I8, Scalar
+from gradserve_compiler.codegen.tuning import Tuned
+from gradserve_compiler.regions.rows import UnfitError
+from gradserve_core.dtypes import DType
+from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
+from gradserve_kernels.runtime.cuda.launch import OPTIONS, WARP
+
+BLOCK_THREADS, MOST_THREADS = 128, 1024
+REGISTERS, MOST_THREAD_REGISTERS = 65536, 255
+# The compiler needs about this many for itself, beside the values that are counted.
+SPARE_REGISTERS = 16
+LINE_BYTES = 128
+_FREE = ("constant", "literal", "buffer", "array", "variable", "read", "assign", "counter", "tiles")
+_COSTS = {"divide": 9, "sqrt": 9, "multiply_ratio": 14, "barrier": 10, "random_normal_float32": 100}
+
+
+class Cuda(NamedTuple):
+    """`architecture` is the compute capability, such as 90."""
+
+    architecture: int
+    multiprocessors: int
+    warp: int = WARP
+    is_vector: bool = False
+    most_team: int = MOST_THREADS
+    most_statements: int = 12_000
+    # Longer rows do not fit the registers of one block.
+    most_row: int = 32 * MOST_THREADS
+    most_short_row: int = 2 * MOST_THREADS
+
+    @property
+    def name(self) -> str:
+        return "cuda"
+
+    @property
+    def busy_threads(self) -> int:
+        return 512 * self.multiprocessors
+
+    def has(self, function: str, dtype: DType) -> bool:
+        return True
+
+    def function(self, name: str, *arguments: Scalar) -> Scalar:
+        return arguments[0].code.apply(name, *arguments)
+
+    def tile_rows(self, team: int, has_adjacent_rows: bool) -> list[int]:
+        if not has_adjacent_rows:
+            return [max(1, BLOCK_THREADS // team)]
+        return [max(n, BLOCK_THREADS // team) for n in (8, 32) if n * team <= MOST_THREADS]
+
+    def widest_run(self, itemsize: int) -> int:
+        return cuda_source.widest_run(itemsize)
+
+    def cost(self, x: Scalar) -> float:
+        if x.op in _FREE:
+            return 0
+        is_wide = any(each.dtype in (F8, I8) for each in (x, *x.arguments[:1]))
+        if x.op == "shuffle":
+            return 20 if x.detail == "block" else 3 + 3 * is_wide
+        if x.op == "convert":
+            return 1 + 3 * is_wide
+        work = ELEMENTWISE[x.op].work if x.op in ELEMENTWISE else 1
+        return _COSTS.get(x.op, 3 * work - 2) * (1 + is_wide)
+
+    def access_cost(self, offsets: NDArray[np.int64] | None, itemsize: int) -> float:
+        """The cache serves one line a cycle, in which four instructions could start."""
+        return 3 * (6 if offsets is None else len(np.unique(offsets * itemsize // LINE_BYTES)))
+
+    def crowding(self, registers: int, threads: int) -> float:
+        registers += SPARE_REGISTERS
+        most = min(MOST_THREAD_REGISTERS, REGISTERS // threads)
+        if registers > max(3 * most, most + 256):
+            raise UnfitError("it would have to keep too much of each row at once")
+        return (1 + max(0, min(registers, most) - 80) / 256) * max(1, registers / most) ** 2
+
+    def most_blocks(self, tiles: int, threads: int, work: int) -> int:
+        return min(tiles, self.multiprocessors * min(16, 2 * MOST_THREADS // threads))
+
+    def work(self, cost: float) -> int:
+        """Converts a cost to the units of `Job.work`, which must be a low estimate."""
+        return int(cost / 6)
+
+    def source(self, found: Tuned, buffers: int) -> str:
+        return cuda_source.cuda_source(found.thread, found.code, buffers)
+
+    def load_compiler(self) -> None:
+        """Its first use is not safe from several threads at once."""
+        import cupy
+
+        cupy.cuda.nvrtc.getVersion()
+
+    def compile(self, source: str) -> bytes:
+        from cupy_backends.cuda.libs import nvrtc
+
+        # A fused multiply-add would make `a * b - c` differ from 0 where c is that same product.
+        options = [*OPTIONS, "--fmad=false", "-w", "--device-as-default-execution-space"]
+        program = nvrtc.createProgram(source, "rows.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, [*options, f"-arch=sm_{self.architecture}"])
+            return bytes(nvrtc.getCUBIN(program))
+        except nvrtc.NVRTCError as error:
+            raise RuntimeError(nvrtc.getProgramLog(program)[:2000]) from error
+        finally:
+            nvrtc.destroyProgram(program)

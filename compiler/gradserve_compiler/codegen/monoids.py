@@ -1,0 +1,85 @@
+"""What reductions and scans combine, and how. These follow the fixed kernels' numerics.
+
+Sums and products of floats are formed in float64, and a zero factor wins over an overflow.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from gradserve_compiler.codegen.scalars import F4, F8, I8, Scalar
+from gradserve_core.dtypes import MASK, DType
+
+State: TypeAlias = tuple[Scalar, ...]
+
+
+class Monoid(NamedTuple):
+    """`of` makes a state of one element of each operand, and `padding` has elements that do nothing.
+
+    `then(a, b)` is the state of a's elements followed by b's.
+    """
+
+    padding: tuple[Any, ...]
+    of: Callable[..., State]
+    then: Callable[[State, State], State]
+    result: Callable[[State], Scalar] = lambda state: state[-1]
+
+
+def wide_type(dtype: DType) -> DType:
+    return F8 if dtype.kind == "f" else I8
+
+
+def sums(dtype: DType) -> Monoid:
+    """They are formed in that dtype."""
+    return Monoid((0,), lambda x: (x.to(dtype),), lambda a, b: (a[0] + b[0],))
+
+
+def extremes(dtype: DType, op: str) -> Monoid:
+    """`op` is maximum or minimum."""
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
+    return Monoid(
+        (low if op == "maximum" else high,),
+        lambda x: (x.to(I8) if x.dtype == MASK else x,),
+        lambda a, b: (a[0].code.apply(op, a[0], b[0]),),
+    )
+
+
+def times(dtype: DType, a: Scalar, b: Scalar) -> Scalar:
+    """Multiplies two wide numbers that were made from elements of that dtype."""
+    op = "saturating_multiply" if dtype == F4 else "absorbing_multiply"
+    return a.code.apply(op, a, b) if dtype.kind == "f" else a * b
+
+
+def products(dtype: DType) -> Monoid:
+    if dtype == F8:
+        return Monoid((1,), lambda x: (x, x.code.constant(0, F8)), _compensated, _corrected)
+    wide = wide_type(dtype)
+    return Monoid((1,), lambda x: (x.to(wide),), lambda a, b: (times(dtype, a[0], b[0]),))
+
+
+def _compensated(a: State, b: State) -> State:
+    """Equal factors repeat one rounding error in a tree, so float64's products carry theirs."""
+    product = times(F8, a[0], b[0])
+    error = a[0].times_plus(b[0], -product)
+    for value, other in ((a[0], b[1]), (b[0], a[1])):
+        error = error if other.equals(0) else value.times_plus(other, error)
+    return product, error
+
+
+def _corrected(state: State) -> Scalar:
+    # Past an overflow the error means nothing, and must not turn a zero into NaN.
+    return (abs(state[1]) < math.inf).select(state[0] + state[1], state[0])
+
+
+def recurrences(dtype: DType) -> Monoid:
+    """A state turns the h that enters it into `state[0] * h + state[1]`."""
+    wide = wide_type(dtype)
+
+    def then(a: State, b: State) -> State:
+        if dtype == F4:
+            total = a[0].code.apply("saturating_multiply_add", b[0], a[1], b[1])
+        else:
+            total = times(dtype, b[0], a[1]) + b[1]
+        return times(dtype, a[0], b[0]), total
+
+    return Monoid((1, 0), lambda a, b: (a.to(wide), b.to(wide)), then)

@@ -1,0 +1,245 @@
+"""Chooses a region's tiling: it writes the code for several, and estimates the time of each.
+
+Nothing is timed, so a program always becomes the same kernels and its bits repeat.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradserve_compiler.codegen.elements import domain_of
+from gradserve_compiler.codegen.held import RowPart
+from gradserve_compiler.codegen.kernel import Thread, write_thread
+from gradserve_compiler.codegen.ordering import Ordered, ordered
+from gradserve_compiler.codegen.patterns import Patterns
+from gradserve_compiler.codegen.scalars import Scalar
+from gradserve_compiler.codegen.teams import Spread, Tiling
+from gradserve_compiler.regions.admitting import CUMULATIVE, REDUCTIONS
+from gradserve_compiler.regions.rows import (
+    Link,
+    Region,
+    UnfitError,
+    are_adjacent,
+    body_links,
+    is_arange,
+)
+from gradserve_core.dtypes import Shape
+from gradserve_core.ir import Equation, Program, Value
+from gradserve_core.primitives.reduce import REDUCTION_VJP
+from gradserve_kernels.runtime.cuda.launch import power_of_two_above, round_up
+from gradserve_kernels.runtime.lanes import ceil_div
+
+# A thread cannot be stopped within a row, which this much work keeps to about a tenth of a second.
+MOST_ROW_COST = 1 << 25
+# The search starts with about this many elements of an axis for each thread.
+USUAL_RUN = 8
+
+
+class Machine(Protocol):
+    """What tuning needs to know of a back end. Costs are in units of one float32 addition."""
+
+    @property
+    def warp(self) -> int: ...
+    @property
+    def is_vector(self) -> bool: ...
+    @property
+    def most_team(self) -> int: ...
+    @property
+    def most_statements(self) -> int: ...
+    @property
+    def busy_threads(self) -> int:
+        """So many threads keep it busy."""
+
+    def function(self, name: str, *arguments: Scalar) -> Scalar: ...
+    def tile_rows(self, team: int, has_adjacent_rows: bool) -> list[int]: ...
+    def widest_run(self, itemsize: int) -> int: ...
+    def cost(self, scalar: Scalar) -> float: ...
+    def access_cost(self, offsets: NDArray[np.int64] | None, itemsize: int) -> float:
+        """Of one load or store, in which a warp's threads have those offsets, if they are known."""
+
+    def crowding(self, registers: int, threads: int) -> float:
+        """How many times slower a kernel is for needing that many. It may raise UnfitError."""
+
+
+class Tuned(NamedTuple):
+    """`row_cost` is one thread's for one row."""
+
+    thread: Thread
+    code: Ordered
+    row_cost: float
+    time: float
+
+
+class _Lengths(NamedTuple):
+    """Axes of nearly one length are slices of one another, so they are spread alike."""
+
+    members: tuple[int, ...]
+    is_scanned: bool
+
+
+def tuned(region: Region, machine: Machine) -> Tuned:
+    return _Search(region, machine).best()
+
+
+class _Search:
+    def __init__(self, region: Region, machine: Machine) -> None:
+        self._region, self._machine = region, machine
+        shapes = list(_spreadable(region.program, region.links, True))
+        self._groups = _grouped(shapes)
+        self._has_square = any(len(set(shape)) < len(shape) for shape, _ in shapes)
+        tensors = [
+            (x, rows)
+            for each in region.program.equations
+            if (link := region.links.get(each.results[0]))
+            for x, rows in zip(each.operands + each.results, link.rows, strict=True)
+            if rows and x.size > region.count
+        ]
+        self._may_be_adjacent = any(are_adjacent(x, rows) for x, rows in tensors)
+        largest = max(region.program.inputs + region.program.outputs, key=lambda x: x.size)
+        self._widest_run = machine.widest_run(largest.dtype.itemsize)
+        self._best: Tuned | None = None
+        self._error = UnfitError("a row of it is too long")
+
+    def best(self) -> Tuned:
+        """First finds which axes to spread, and then tries larger and smaller teams."""
+        starts = []
+        for order in self._orders():
+            usual = power_of_two_above(ceil_div(order[0].members[0], USUAL_RUN))
+            team = max(2, min(usual, self._machine.most_team))
+            for prefers_last in (False, True)[: 1 + self._has_square]:
+                starts.append((self._time(team, order, prefers_last), team, order, prefers_last))
+        if starts:
+            time, team, order, prefers_last = min(starts, key=lambda start: start[0])
+            most = min(self._machine.most_team, power_of_two_above(order[0].members[0]))
+            for shift in (1, -1):
+                last, other = time, team
+                while 2 <= (other := other * 2 if shift > 0 else other // 2) <= most:
+                    found = self._time(other, order, prefers_last)
+                    if found > 1.2 * last:
+                        break
+                    last = found
+        self._time(1, (), False)
+        if self._best is None:
+            raise self._error
+        return self._best
+
+    def _orders(self) -> list[tuple[_Lengths, ...]]:
+        groups = self._groups
+        orders = [tuple(groups[:count]) for count in (1, 2, len(groups))]
+        for other in groups[1:3]:
+            orders += [(other,), (other, groups[0])]
+        return [each for each in dict.fromkeys(orders) if each]
+
+    def _time(self, team: int, order: tuple[_Lengths, ...], prefers_last: bool) -> float:
+        machine, best = self._machine, math.inf
+        spreads = {n: self._spread(each, team) for each in order for n in each.members}
+        most_rows = 1 << self._region.count.bit_length() - 1
+        for is_adjacent in (False, True)[: 1 + (self._may_be_adjacent and team > 1)]:
+            for rows in {min(n, most_rows) for n in machine.tile_rows(team, is_adjacent)}:
+                options = (prefers_last, machine.warp, machine.is_vector)
+                try:
+                    found = self._tried(Tiling(team, rows, is_adjacent, spreads, *options))
+                except UnfitError as error:
+                    self._error = error
+                    continue
+                best = min(best, found.time)
+                if self._best is None or found.time < self._best.time:
+                    self._best = found
+        return best
+
+    def _spread(self, lengths: _Lengths, team: int) -> Spread:
+        longest = lengths.members[0]
+        each, run = ceil_div(longest, team), self._widest_run
+        while run > each or longest % run:
+            run //= 2
+        if lengths.is_scanned or each == run:
+            return Spread(round_up(each, run), True)
+        return Spread(run, False)
+
+    def _tried(self, tiling: Tiling) -> Tuned:
+        machine, most = self._machine, self._machine.most_statements
+        if best := self._best:
+            # Code that is far longer for each row than the best so far is given up early.
+            fewer = max(1, best.thread.tiling.team // tiling.team)
+            most = min(most, 3 * best.thread.code.size * fewer + 256)
+        thread = write_thread(self._region, tiling, machine.function, most)
+        code = ordered(thread.code)
+        once, each_row = _costs(code, tiling, machine)
+        if each_row > MOST_ROW_COST:
+            raise UnfitError("one row of it would run too long to be stopped in time")
+        threads = self._region.count * tiling.team * max(1, machine.warp // tiling.threads)
+        time = once + each_row * max(1, threads / machine.busy_threads)
+        return Tuned(
+            thread, code, each_row, time * machine.crowding(code.registers, tiling.threads)
+        )
+
+
+def _costs(code: Ordered, tiling: Tiling, machine: Machine) -> tuple[float, float]:
+    """What a thread does once, and what it does for each row."""
+    patterns, costs = Patterns(tiling.threads), [0.0, 0.0]
+    access_costs: dict[object, float] = {}
+    vectors: set[object] = set()
+    for each in code.walk():
+        cost = machine.cost(each)
+        if each.op in ("load", "store"):
+            (memory, base), itemsize = each.arguments[:2], each.arguments[0].dtype.itemsize
+            width = vector_width(each, machine.widest_run)
+            if (key := (each.op, memory, base, each.detail[0] // width)) in vectors:
+                continue
+            vectors.add(key)
+            if (base, itemsize) not in access_costs:
+                offsets = found.offsets[: tiling.warp] if (found := patterns.of(base)) else None
+                access_costs[base, itemsize] = machine.access_cost(offsets, itemsize)
+            cost += access_costs[base, itemsize]
+        costs[each.scope is not code.top] += cost * each.scope.turns
+    return costs[0], costs[1]
+
+
+def vector_width(access: Scalar, widest_run: Callable[[int], int]) -> int:
+    """How many elements around a load's or a store's are aligned, and lie within its buffer."""
+    memory = access.arguments[0]
+    if memory.op != "buffer":
+        return 1
+    return math.gcd(widest_run(memory.dtype.itemsize), access.detail[1], memory.detail[1])
+
+
+def _spreadable(
+    program: Program, links: Mapping[Value, Link], is_outermost: bool
+) -> Iterator[tuple[Shape, bool]]:
+    """The shapes that a thread goes through, and whether they are scanned."""
+    outputs = set(program.outputs if is_outermost else ())
+    for equation in program.equations:
+        primitive, operands, params, results, _ = equation
+        link = links.get(results[0]) or Link((None,) * (len(operands) + len(results)))
+        if link.is_total:
+            yield RowPart(domain_of(equation)[0], link.rows[0]).shape, False
+            continue
+        if primitive in REDUCTIONS or primitive is REDUCTION_VJP:
+            whole, axes = domain_of(equation)
+            yield tuple(whole[axis] for axis in axes if whole[axis] > 1), False
+        elif primitive in CUMULATIVE and not is_arange(equation):
+            yield (results[0].shape[params["axis"]],), True
+        elif primitive.has_body:
+            yield from _spreadable(params["body"], body_links(equation, link), False)
+        for place, (x, rows) in enumerate(zip(results, link.rows[len(operands) :], strict=True)):
+            if primitive.has_body or x in outputs:
+                yield RowPart(x.shape, rows).shape[_has_turns(equation, place) :], False
+
+
+def _has_turns(equation: Equation, place: int) -> bool:
+    params = equation.params
+    return equation.primitive.has_body and place >= params["carries"] and params["count"] > 1
+
+
+def _grouped(shapes: list[tuple[Shape, bool]]) -> list[_Lengths]:
+    scanned = {shape[0] for shape, is_scanned in shapes if is_scanned}
+    groups: list[list[int]] = []
+    for length in sorted({n for shape, _ in shapes for n in shape if n > 1}, reverse=True):
+        if groups and 4 * length >= 3 * groups[-1][0]:
+            groups[-1].append(length)
+        else:
+            groups.append([length])
+    return [_Lengths(tuple(each), not scanned.isdisjoint(each)) for each in groups]

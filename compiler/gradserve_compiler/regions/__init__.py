@@ -1,0 +1,1 @@
+"""Finds the regions of a program: the parts that can each become one kernel over rows."""

@@ -1,0 +1,12 @@
+"""Reads the verdicts."""
+
+from gradserve_kernels.index.verdict import Checks, raise_first
+from gradserve_kernels.runtime.job import Array
+
+
+def run(checks: Checks, faults: Array) -> None:
+    raise_first(checks, faults.tolist())
+
+
+def workspace(checks: Checks, faults: Array) -> int:
+    return 0
