@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gradserve_compiler.plans import Plan, Request
+from gradserve_compiler.reading.literals import Literals
 from gradserve_compiler.worker import NeedsProcessError
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_core.options import pack_options
@@ -26,7 +27,7 @@ class Planned(NamedTuple):
     plan: Plan
 
 
-class LongSteps(NamedTuple):
+class SentSteps(NamedTuple):
     """A request's steps as they were sent. `planned` is the process's answer, once it has come."""
 
     data: memoryview | bytes
@@ -34,12 +35,18 @@ class LongSteps(NamedTuple):
     planned: Planned | None = None
 
     @property
+    def digest(self) -> bytes:
+        found = sha256(bytes([self.is_json]))
+        found.update(self.data)
+        return found.digest()
+
+    @property
     def least_memory(self) -> int:
         return BASE_MEMORY + MEMORY_PER_BYTE * len(self.data)
 
-    def copied(self) -> "LongSteps":
+    def copied(self) -> "SentSteps":
         """A view of a request's body cannot be pickled."""
-        return LongSteps(bytes(self.data), self.is_json)
+        return SentSteps(bytes(self.data), self.is_json)
 
     def decoded(self) -> object:
         try:
@@ -49,8 +56,13 @@ class LongSteps(NamedTuple):
             raise InvalidArgumentError(detail, "steps") from error
 
 
+def hash_of(literals: Literals) -> bytes:
+    """A hash of the steps that the literals were taken out of."""
+    return sha256(pack_options({"steps": literals.pattern})).digest()
+
+
 def needs_planning(
-    request: Request, steps: LongSteps, known: Mapping[bytes, Plan]
+    request: Request, steps: SentSteps, known: Mapping[bytes, Plan]
 ) -> NeedsProcessError:
     """`known` has the plans that the request could use, by pattern. The process skips those."""
 
@@ -62,7 +74,7 @@ def needs_planning(
     return NeedsProcessError("planning", work, steps.least_memory, finish)
 
 
-def _plan(request: Request, sent: LongSteps, known: set[bytes]) -> object:
+def _plan(request: Request, sent: SentSteps, known: set[bytes]) -> object:
     literals = request.literals_of(steps := sent.decoded())
-    pattern = sha256(pack_options({"steps": literals.pattern})).digest()
+    pattern = hash_of(literals)
     return pattern, literals.numbers, None if pattern in known else request.plan(steps, literals)

@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from threading import Lock
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import msgspec
 from cachetools import LRUCache
 
 from gradserve_compiler import running
-from gradserve_compiler.long_programs import LongSteps, needs_planning
+from gradserve_compiler.long_programs import LONG_BYTES, SentSteps, hash_of, needs_planning
 from gradserve_compiler.plans import Plan, Request
 from gradserve_compiler.reading.literals import Literals
 from gradserve_compiler.reading.requests import INPUTS
@@ -29,6 +29,8 @@ INPUTS_PER_UNIT, LITERALS_PER_UNIT, BYTES_PER_UNIT = 8, 64, 1024
 TENSORS_PER_STEP = 3
 # The most memory for one block of a Jacobian's columns. More would not be faster.
 BLOCK_BYTES = 2**30
+# Steps of this many bytes are read in about a millisecond. Reading more counts as planning.
+QUICK_BYTES = 4096
 
 
 class NotPlannedError(Exception):
@@ -91,37 +93,47 @@ class Planner:
     ) -> Job:
         request = Request(route, options, tensors, self._max_steps, self._block_bytes)
         types = [(field, each.shape, each.dtype) for field, each in tensors.items()]
-        if isinstance(steps, LongSteps):
+        if isinstance(steps, SentSteps) and len(steps.data) > LONG_BYTES:
             rest = sha256(
                 pack_options(options)
                 + pack_options({f: (shape, NAMES[d]) for f, shape, d in types})
             ).digest()
             plan, numbers = self._long_plan(request, steps, rest)
         else:
-            literals = request.literals_of(steps)
-            pattern, numbers = (
-                pack_options({"steps": literals.pattern, **options}),
-                literals.numbers,
-            )
-            if (plan := self._find(key := (pattern, *types))) is None:
+            pattern, numbers = self._pattern_of(request, steps)
+            if (
+                plan := self._find(key := (pattern, packed := pack_options(options), *types))
+            ) is None:
                 if not self._may_plan:
                     raise NotPlannedError
-                plan = self._plan(request, steps, literals)
-                size = len(tensors) // INPUTS_PER_UNIT + len(pattern) // BYTES_PER_UNIT
+                steps = steps.decoded() if isinstance(steps, SentSteps) else steps
+                plan = self._plan(request, steps, request.literals_of(steps))
+                size = len(tensors) // INPUTS_PER_UNIT + len(packed) // BYTES_PER_UNIT
                 self._keep(key, plan, plan.schedule.size + size)
         return running.job(plan.schedule, numbers, tensors, plan.heaviest_step)
+
+    def _pattern_of(self, request: Request, steps: object) -> tuple[bytes, list[Any]]:
+        """Steps that were sent before are not decoded again, which takes longer than most jobs."""
+        if not isinstance(steps, SentSteps):
+            return hash_of(literals := request.literals_of(steps)), literals.numbers
+        if (found := self._find(digest := steps.digest)) is None:
+            if len(steps.data) > QUICK_BYTES and not self._may_plan:
+                raise NotPlannedError
+            found = self._pattern_of(request, steps.decoded())
+            self._keep(digest, found, len(found[1]) // LITERALS_PER_UNIT)
+        return cast(tuple[bytes, list[Any]], found)
 
     def _plan(self, request: Request, steps: object, literals: Literals) -> Plan:
         # As the server would have decoded them, so that a tuple is a list in process too.
         options = msgspec.msgpack.decode(pack_options({"steps": steps, **request.options}))
         return request._replace(options=options).plan(options["steps"], literals)
 
-    def _long_plan(self, request: Request, steps: LongSteps, rest: bytes) -> tuple[Plan, list[Any]]:
+    def _long_plan(self, request: Request, steps: SentSteps, rest: bytes) -> tuple[Plan, list[Any]]:
         """Finds the plan without decoding the steps. `rest` is a hash of the request's other parts.
 
         The hash of the steps leads to their pattern and literals, and the pattern to the plan.
         """
-        digest = sha256(steps.data).digest()
+        digest = steps.digest
         if planned := steps.planned:
             size = len(planned.literals) // LITERALS_PER_UNIT
             self._keep(digest, (planned.pattern, planned.literals), size)

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from gradserve_compiler.disk_cache import DiskCache
-from gradserve_compiler.long_programs import LongSteps
+from gradserve_compiler.long_programs import SentSteps
 from gradserve_compiler.plans import Request
 from gradserve_compiler.prepared import Prepared, Target, prepare
 from gradserve_compiler.worker import NeedsProcessError
@@ -27,17 +27,15 @@ class Compiled(NamedTuple):
 class Recipe:
     """All that a prepared program depends on. That leaves out the elements of its constants."""
 
-    def __init__(self, request: Request, steps: LongSteps, target: Target) -> None:
+    def __init__(self, request: Request, steps: SentSteps, target: Target) -> None:
         self._request, self._steps, self._target = request, steps, target
 
     @cached_property
     def digest(self) -> bytes:
         """A hash of what the caller sent, which is the same on every server."""
         types = {name: (x.shape, NAMES[x.dtype]) for name, x in self._request.tensors.items()}
-        found = sha256(pack_options({**self._request.options, "types": types}))
-        found.update(bytes([self._steps.is_json]))
-        found.update(self._steps.data)
-        return found.digest()
+        rest = pack_options({**self._request.options, "types": types})
+        return sha256(self._steps.digest + rest).digest()
 
     def compiled(self, cache: DiskCache, owner: int) -> Compiled:
         """Raises NeedsProcessError unless the cache has it. That error's `read` gives it then."""
@@ -55,7 +53,7 @@ class Recipe:
         raise NeedsProcessError("compiling", work, steps.least_memory, finish)
 
 
-def _compile(request: Request, steps: LongSteps, target: Target) -> bytes:
+def _compile(request: Request, steps: SentSteps, target: Target) -> bytes:
     return pickle.dumps(prepare(request, steps.decoded(), target))
 
 

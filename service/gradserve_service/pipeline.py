@@ -20,7 +20,6 @@ from gradserve_kernels.runtime.job import total_bytes
 from gradserve_service import deadlines, stages
 from gradserve_service.checking import Check, CheckedRequest, Received
 from gradserve_service.codec.encodings import (
-    LIGHT_BYTES,
     Encoding,
     encoding_asked_for,
     encoding_for,
@@ -134,7 +133,7 @@ class Pipeline:
         Long bodies and new graphs go to the thread, so that they delay no other request. A long
         graph that is new, or a program to compile, goes on to a process.
         """
-        if not received.encoding.has_more_plain_bytes(received.body, LIGHT_BYTES):
+        if received.encoding.is_light(received.body):
             with suppress(NotPlannedError):
                 return check(received)
         transfer.watch_for_disconnect()

@@ -67,7 +67,7 @@ class ProgramChecker(RequestChecker):
         super().__init__(service)
         self._programs, self._cache = service.programs, service.disk_cache
         self._target = target_of(service.device)
-        self._preparing = RequestDecoder("a program", preparing, keep=False, long_bytes=0)
+        self._preparing = RequestDecoder("a program", preparing, keep=False)
         self._calling = RequestDecoder("a program's call", calling)
 
     def prepare(self, received: Received) -> CheckedRequest:

@@ -13,12 +13,11 @@ from typing import Any
 
 from gradserve.http.wire import PROTOCOL
 from gradserve_compiler.planner import NotPlannedError
-from gradserve_compiler.worker import NeedsProcessError
 from gradserve_core.errors import DeviceLostError, GradserveError, UnauthorizedError
 from gradserve_kernels.runtime.job import total_bytes
 from gradserve_service import stages
 from gradserve_service.checking import Check, Received
-from gradserve_service.codec.encodings import LIGHT_BYTES, Msgpack
+from gradserve_service.codec.encodings import Msgpack
 from gradserve_service.execution.buffers import drop_tracebacks
 from gradserve_service.execution.executor import Runnable
 from gradserve_service.gate import record
@@ -45,7 +44,7 @@ _REPLY_HEAD = (
     b"server-timing: %b\r\nx-gradserve-protocol: %d\r\nx-call-id: %b\r\n\r\n%b"
 )
 _MSGPACK = Msgpack()
-_DECLINED = (GradserveError, MemoryError, NotPlannedError, NeedsProcessError)
+_DECLINED = (GradserveError, MemoryError, NotPlannedError)
 
 
 class Shortcut:
@@ -119,7 +118,7 @@ class Shortcut:
         self, check: Check, body: memoryview, exchange: Exchange, lease: Lease
     ) -> list[Any] | None:
         service, key, encoding = self._service, lease.key, _MSGPACK
-        if encoding.has_more_plain_bytes(body, LIGHT_BYTES):
+        if not encoding.is_light(body):
             return None
         request = check(Received(body, encoding, lease, False))
         run = partial(stages.run, service, request, encoding, exchange)

@@ -17,12 +17,14 @@ import httpx
 
 from gradserve.http.destination import Destination
 from gradserve.http.responses import RawResponse
-from gradserve.http.wire import COPIED_BYTES, Body
+from gradserve.http.wire import Body
 
 MOST_IDLE_CONNECTIONS = 64
 # A long upload checks this often for an early refusal, so that it need not send the rest.
 SLICES_BETWEEN_CHECKS = 16
 BUFFERED_BYTES = 16 * 1024
+# Copying a body this long is quicker than moving it tensor by tensor.
+SMALL_BODY_BYTES = 256 * 1024
 _USUAL_HEAD = re.compile(
     rb"HTTP/1\.1 200 OK\r\n(?:date: .*\n)?content-type: application/msgpack\r\n"
     rb"content-length: (\d{1,9})\r\nx-request-id: .*\nserver-timing: .*\n"
@@ -91,8 +93,8 @@ class Connection:
         """Stops early if the peer answers or hangs up. `pieces` has the body, in slices."""
         self._is_sent = self.is_reusable = False
         try:
-            if body and body.size < COPIED_BYTES:
-                self._socket.sendall(head + body.parts[0])
+            if body and body.size <= SMALL_BODY_BYTES:
+                self._socket.sendall(b"".join([head, *body.parts]))
             else:
                 # The first piece holds the options and small tensors.
                 self._socket.sendall(head + next(pieces := iter(pieces), b""))
@@ -110,7 +112,11 @@ class Connection:
         Any other is left for `response`, whose parsing would take a fifth of a small call.
         """
         found = _USUAL_HEAD.match(self._reader.peek())
-        if not found or found[2] != request_id.encode() or (size := int(found[1])) > COPIED_BYTES:
+        if (
+            not found
+            or found[2] != request_id.encode()
+            or (size := int(found[1])) > SMALL_BODY_BYTES
+        ):
             return None
         start = found.end()
         if len(reply := self._reader.read(start + size)) < start + size:

@@ -98,6 +98,8 @@ class AdvancedIndex(NamedTuple):
     gathered: Shape
     is_in_front: bool
     shape: Shape
+    # Whether it is `x[np.arange(len(x)), columns]`, which picks one element of each row.
+    is_by_row: bool
 
     @property
     def common_axes(self) -> range:
@@ -151,4 +153,10 @@ def parse(entries: Sequence[Any], shape: Shape) -> AdvancedIndex:
         (*sliced[:first], *common, *sliced[first:]),
         is_in_front,
         (*others[:before], *common, *others[before:]),
+        len(source) == len(arrays) == 2 and _is_by_row(source[0], *given),
     )
+
+
+def _is_by_row(count: int, rows: Any, columns: Any) -> bool:
+    is_plain = isinstance(rows, np.ndarray) and rows.shape == columns.shape == (count,)
+    return is_plain and count > 0 and bool((np.asarray(rows) == np.arange(count)).all())

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gradserve_compiler.long_programs import LONG_BYTES, LongSteps
+from gradserve_compiler.long_programs import SentSteps
 from gradserve_core.errors import InvalidArgumentError, MalformedBodyError, quote
 from gradserve_service.codec.encodings import Encoding, Json
 from gradserve_service.codec.fields import ABSENT, TENSOR_LAYOUT, UNREADABLE, FieldReader
@@ -21,17 +21,11 @@ class RequestDecoder:
     """Decodes the body of one route, whose arguments are those of the function `check`.
 
     Fields are at first only located, so that an error can name its field, and so that a field's
-    size is known before it is decoded. Steps of over `long_bytes` are left for a process to decode.
+    size is known before it is decoded. Steps are left for the planner, which may know them.
     """
 
-    def __init__(
-        self,
-        title: str,
-        check: Callable[..., object],
-        keep: bool = True,
-        long_bytes: int = LONG_BYTES,
-    ) -> None:
-        self._title, self._long_bytes = title, long_bytes
+    def __init__(self, title: str, check: Callable[..., object], keep: bool = True) -> None:
+        self._title = title
         self._parameters = parameters = parameters_of(check, keep)
         self._tensors = {name for name, each in parameters.items() if each.holds_tensors}
         self._required = {name for name, each in parameters.items() if each.required}
@@ -50,8 +44,8 @@ class RequestDecoder:
                 raise InvalidArgumentError(f"{name} is required", name)
             if is_given and name in self._tensors:
                 tensors[name] = raw
-            elif name == "steps" and len(raw) > self._long_bytes and self._has_program:
-                options[name] = LongSteps(memoryview(raw), isinstance(reader.encoding, Json))
+            elif name == "steps" and self._has_program:
+                options[name] = SentSteps(memoryview(raw), isinstance(reader.encoding, Json))
             elif len(raw):
                 options[name] = reader.option(name, raw)
         return options, tensors

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradserve.http import wire
+from gradserve_compiler.long_programs import LONG_BYTES
 from gradserve_core.dtypes import NAMES, DType, TensorType
 from gradserve_core.errors import (
     InvalidArgumentError,
@@ -48,6 +50,9 @@ class Encoding(Protocol):
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         """Returns whether the body has over `most` bytes, not counting tensors' raw bytes."""
 
+    def is_light(self, body: memoryview) -> bool:
+        """Returns whether the body can be checked on the event loop, if its steps are known."""
+
     def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
         """Returns a reader for a list of numbers, or None if the value is not a list."""
 
@@ -63,6 +68,10 @@ class Encoding(Protocol):
 
 # msgspec would work out how to read a type anew on each use.
 _msgpack_decoder = cache(msgspec.msgpack.Decoder)
+
+
+class _Steps(msgspec.Struct):
+    steps: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
 class Msgpack:
@@ -84,6 +93,15 @@ class Msgpack:
 
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         return len(body) > most and has_more_plain_bytes(body, most)
+
+    def is_light(self, body: memoryview) -> bool:
+        if len(body) <= LIGHT_BYTES:
+            return True
+        if len(body) <= LONG_BYTES:
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                if len(body) - len(self.decode(body, _Steps).steps) <= LIGHT_BYTES:
+                    return True
+        return not has_more_plain_bytes(body, LIGHT_BYTES)
 
     def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
         marker = memoryview(value)[0]
@@ -121,6 +139,9 @@ class Json:
 
     def has_more_plain_bytes(self, body: memoryview, most: int) -> bool:
         return len(body) > most
+
+    def is_light(self, body: memoryview) -> bool:
+        return len(body) <= LIGHT_BYTES
 
     def number_list(self, field: str, value: msgspec.Raw, dtype: DType) -> NumberList | None:
         return JsonList(field, value, dtype) if memoryview(value)[0] == ord("[") else None

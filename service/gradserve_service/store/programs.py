@@ -78,6 +78,8 @@ class Programs:
         """Holds the program, and drops the key's oldest until the rest are within its quota."""
         if self.find(key, name):
             return
+        # Another request may have taken the room while the constants were uploaded.
+        await self.make_room(key, program.constants.values())
         self._store.charge(key, program.constants.values())
         with self._lock:
             held, program.last_used = self._by_key[key], monotonic()

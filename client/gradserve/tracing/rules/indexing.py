@@ -116,6 +116,11 @@ def _transposed(x: Traced, axes: list[int]) -> Traced:
 
 
 def _gathered(x: Traced, index: AdvancedIndex) -> Traced:
+    if index.is_by_row:
+        # In this form each row's look-up, and its gradient, need no other row.
+        columns = _reshaped(index.indices[1], (*index.common, 1))
+        picking = {"x": _reshaped(x, index.source), "indices": columns}
+        return _reshaped(step("take_along_axis", picking, axis=1), index.shape)
     # A slice of x would be copied, so where few rows are picked, they are sliced afterward.
     x, is_late = _reshaped(x, index.source), index.picks_few
     given = {"x": x if is_late else _sliced(x, index.slices), "indices": index.indices}
