@@ -93,7 +93,7 @@ class Service:
         """The log is written late, so this makes one more request and reads up to its line."""
         self.clients[0].info()
         text, deadline = b"", time.monotonic() + 10
-        while b'"route": "info"' not in text or not text.endswith(b"\n"):
+        while b'"info"' not in text or not text.endswith(b"\n"):
             if time.monotonic() > deadline:
                 raise TimeoutError("the server's log has no line for the last request")
             time.sleep(0.005)

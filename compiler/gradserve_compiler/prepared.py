@@ -47,7 +47,6 @@ class Target(NamedTuple):
     version: str
 
 
-@cache
 def target_of(device: Device) -> Target:
     return Target(_machine_of(device), _version())
 
@@ -60,6 +59,7 @@ def _machine_of(device: Any) -> Machine:
     return Cpu(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
+@cache
 def _version() -> str:
     folders = [
         Path(each).parent

@@ -12,6 +12,19 @@ from gradserve_compiler.prepared import Target, prepare, target_of
 PLANNER = Planner()
 
 
+class GpuOnCpu:
+    """Chooses tilings as for a GPU, and runs them as very wide vectors on the CPU."""
+
+    is_vector = True
+    _OF_THE_CPU = ("name", "has", "function", "source", "load_compiler", "compile", "most_blocks")
+
+    def __init__(self, cpu, gpu):
+        self._cpu, self._gpu = cpu, gpu
+
+    def __getattr__(self, name):
+        return getattr(self._cpu if name in self._OF_THE_CPU else self._gpu, name)
+
+
 class Traced:
     """A function at some arguments. A large argument may be a CuPy array."""
 
@@ -24,9 +37,8 @@ class Traced:
         request = Request("run", {"outputs": self.outputs}, self.tensors, math.inf, BLOCK_BYTES)
         return prepare(request, self.graph.steps, Target(machine, ""))
 
-    def compiled(self, device, **changes):
-        """The results of its generated kernels. `changes` are to the machine's limits."""
-        prepared = self.prepared_for(target_of(device).machine._replace(**changes))
+    def compiled(self, device, machine=None):
+        prepared = self.prepared_for(machine or target_of(device).machine)
         return self.results(device, prepared.job(self.tensors))
 
     def uncompiled(self, device):

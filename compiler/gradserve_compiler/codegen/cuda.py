@@ -11,6 +11,7 @@ from gradserve_compiler.codegen.tuning import Tuned
 from gradserve_compiler.regions.rows import UnfitError
 from gradserve_core.dtypes import DType
 from gradserve_core.primitives.elementwise_rules import ELEMENTWISE
+from gradserve_kernels.runtime.cuda import nvrtc
 from gradserve_kernels.runtime.cuda.launch import OPTIONS, WARP
 
 BLOCK_THREADS, MOST_THREADS = 128, 1024
@@ -90,21 +91,9 @@ class Cuda(NamedTuple):
         return cuda_source.cuda_source(found.thread, found.code, buffers)
 
     def load_compiler(self) -> None:
-        """Its first use is not safe from several threads at once."""
-        import cupy
-
-        cupy.cuda.nvrtc.getVersion()
+        nvrtc.library()
 
     def compile(self, source: str) -> bytes:
-        from cupy_backends.cuda.libs import nvrtc
-
         # A fused multiply-add would make `a * b - c` differ from 0 where c is that same product.
         options = [*OPTIONS, "--fmad=false", "-w", "--device-as-default-execution-space"]
-        program = nvrtc.createProgram(source, "rows.cu", [], [])
-        try:
-            nvrtc.compileProgram(program, [*options, f"-arch=sm_{self.architecture}"])
-            return bytes(nvrtc.getCUBIN(program))
-        except nvrtc.NVRTCError as error:
-            raise RuntimeError(nvrtc.getProgramLog(program)[:2000]) from error
-        finally:
-            nvrtc.destroyProgram(program)
+        return nvrtc.compile_source(source, [*options, f"-arch=sm_{self.architecture}"])

@@ -33,10 +33,16 @@ _EXPRESSIONS = {
     "select": "{0} ? {1} : {2}",
     "convert": "{0}",
     "read": "{0}",
+    "hidden": "hidden({0})",
     "multiply_add": "fma({0}, {1}, {2})",
     "saturating_multiply": "__dmul_rz({0}, {1})",
     "saturating_multiply_add": "__fma_rz({0}, {1}, {2})",
     "random_normal_float32": "random_normal_float32({0}, {1}, {2})",
+    "divide": "steady_divide({0}, {1})",
+    "sqrt": "steady_sqrt({0})",
+    "multiply_ratio": "steady_multiply_ratio({0}, {1}, {2})",
+    "sigmoid": "steady_sigmoid({0})",
+    "sigmoid_derivative": "steady_sigmoid_derivative({0})",
     "thread": "threadIdx.x",
     "block": "blockIdx.x",
 }
@@ -132,11 +138,21 @@ class _Source:
         if loop.op == "loop":
             yield f"for (int {counter} = 0; {counter} < {loop.detail[2]}; ++{counter}) {{"
         else:
-            dtype = _type(loop.detail[1].dtype)
-            start = f"{dtype} {counter} = given.words[0] + blockIdx.x"
-            yield f"for ({start}; {counter} < {dtype}(given.words[1]); {counter} += gridDim.x) {{"
+            kind = _type(loop.detail[1].dtype)
+            start = f"{kind} {counter} = given.words[0] + blockIdx.x"
+            yield f"for ({start}; {counter} < {kind}(given.words[1]); {counter} += gridDim.x) {{"
         yield from self._body(scope)
         yield "}"
+
+    def _vector_of(self, x: Scalar) -> tuple[int, list[Scalar]]:
+        """The width of the instruction that serves a load or a store, and all that it serves."""
+        width, together = vector_width(x, widest_run), self._vectors[_vector_key(x)]
+        is_alone = len(together) == 1 or (x.op == "store" and len(together) < width)
+        return (1, [x]) if is_alone else (width, together)
+
+    def _address(self, x: Scalar) -> str:
+        memory, base, offset = *map(_name, x.arguments[:2]), x.detail[0]
+        return f"{memory} + {base} + {offset - offset % self._vector_of(x)[0]}ll"
 
     def _statement(self, x: Scalar) -> str:
         name, kind, given = _name(x), _type(x.dtype), [_name(each) for each in x.arguments]
@@ -187,10 +203,7 @@ class _Source:
             if x.op == "load":
                 return f"const {stored} {_name(x)} = {element};"
             return f"if ({rest[1]}) {element} = {rest[0]};"
-        width, together = vector_width(x, widest_run), self._vectors[_vector_key(x)]
-        if len(together) == 1 or (x.op == "store" and len(together) < width):
-            width, together = 1, [x]
-        address = f"{memory} + {base} + {offset - offset % width}ll"
+        (width, together), address = self._vector_of(x), self._address(x)
         if x.op == "store":
             values = (each.arguments[2] for each in sorted(together, key=lambda each: each.detail))
             items = ", ".join(f"convert<{stored}>({_name(each)})" for each in values)

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from gradserve_compiler.codegen import gradients, monoids
 from gradserve_compiler.codegen.held import Held, Layout
 from gradserve_compiler.codegen.indices import ZERO, Index, Point, flattened
-from gradserve_compiler.codegen.monoids import Monoid, State
+from gradserve_compiler.codegen.monoids import Monoid, State, in_pairs, never_negative
 from gradserve_compiler.codegen.scalars import F4, F8, Scalar, machine_type
 from gradserve_compiler.codegen.teams import Team
 from gradserve_compiler.regions.admitting import CUMULATIVE, REDUCTIONS
@@ -24,12 +24,13 @@ from gradserve_core.ir import Constant, Equation, Program, Value
 from gradserve_core.primitives import elementwise, index, reduce, scan, shape
 from gradserve_core.primitives.elementwise_random import random_normal
 from gradserve_core.primitives.elementwise_rules import Elementwise
-from gradserve_core.primitives.gather import GATHER
+from gradserve_core.primitives.gather import GATHER, SCATTER_ADD
 from gradserve_core.primitives.linalg import DOT
 from gradserve_core.primitives.running_max import CUMMAX
 
 Reader: TypeAlias = Callable[[Point], Scalar]
 
+_NEVER_NEGATIVE = ("abs", "exp", "sqrt", "sigmoid")
 _OF_MASKS = ("logical_and", "logical_or", "logical_not")
 
 
@@ -116,6 +117,8 @@ class Elements:
             row = self.at(operands[1], point[1:3])
             at = indexer.looked_up(row, x.shape[2], point[1].varies or point[2].varies)
             return self.at(x, (*point[:2], at, point[3]))
+        if primitive is SCATTER_ADD:
+            return self._scattered(equation, point)
         if primitive in REDUCTIONS:
             return self._reduced(equation, point).rounded(out.dtype)
         if primitive in CUMULATIVE:
@@ -133,7 +136,9 @@ class Elements:
             return given[0].select(*given[1:])
         if given[0].dtype == MASK and name not in _OF_MASKS:
             given = [each.to(index.INDEX) for each in given]
-        return self.context.function(name, *given)
+        found = self.context.function(name, *given)
+        found.is_never_negative |= name in _NEVER_NEGATIVE
+        return found
 
     def _updated(self, equation: Equation, point: Point) -> Scalar:
         (base, *values), (out,), adds = equation.operands, equation.results, equation.params["adds"]
@@ -151,6 +156,17 @@ class Elements:
                 new = total | new if out.dtype == MASK else (total + new).rounded(out.dtype)
             total = is_inside.select(new, total)
         return total
+
+    def _scattered(self, equation: Equation, point: Point) -> Scalar:
+        (x, indices), (outer, member, row, inner) = equation.operands, point
+        own, dtype = self._team.indexer.scalar(row).to(indices.dtype), machine_type(x.dtype)
+        is_put = equation.params["is_unique"] or indices.shape[1] == 1
+        total = self._code.constant(0, dtype if is_put else monoids.wide_type(dtype))
+        for at in [Index((), number) for number in range(indices.shape[1])]:
+            value = self.at(x, (outer, member, at, inner)).to(total.dtype)
+            is_own = self.at(indices, (member, at)).same_as(own)
+            total = is_own.select(value if is_put else total + value, total)
+        return total.rounded(x.dtype)
 
     def _within(self, point: Point, window: index.Window) -> tuple[Scalar, Point] | None:
         """Whether the point is in the window, and where. It is None if it never is."""
@@ -179,23 +195,23 @@ class Elements:
         at = [*point[:2], ZERO, point[2]] if primitive is DOT else list(point)
         lengths, monoid = tuple([whole[axis] for axis in axes]), monoid_of(equation)
         spread = None if any(each.varies for each in point) else team.spread_axis(lengths)
-        x, dtype = equation.operands[0], machine_type(equation.operands[0].dtype)
-        # BLAS does not widen a product's sums either, and a count is exact in any dtype.
-        made = x.made_by(elementwise.CONVERT)
-        if primitive is DOT or (
-            primitive is reduce.SUM and made and made.operands[0].dtype == MASK
-        ):
-            monoid = monoids.sums(dtype)
-        state: State = ()
+        dtype = machine_type(equation.operands[0].dtype)
+        given, masks = [], []
         for own, is_real in team.places(lengths, spread):
             for axis, each in zip(axes, own, strict=True):
                 at[axis] = each
-            first, *others = self.factors(equation, tuple(at))
-            if others and state:
-                state = (is_real.select(first.times_plus(others[0], state[0]), state[0]),)
-                continue
-            term = team.state(monoid, [first * others[0] if others else first], is_real)
-            state = monoid.then(state, term) if state else term
+            given.append(self.factors(equation, tuple(at)))
+            masks.append(is_real)
+        terms = [each[0] for each in given]
+        if primitive is DOT:
+            # BLAS does not widen a product's sums either.
+            monoid, state = monoids.sums(dtype), (_dot(given, masks),)
+        else:
+            if primitive is reduce.SUM and all([never_negative(each) for each in terms]):
+                # Such a sum cannot cancel, and overflows only if its result does.
+                monoid = monoids.sums(dtype)
+            pairs = zip(terms, masks, strict=True)
+            state = in_pairs(monoid, [team.state(monoid, [x], is_real) for x, is_real in pairs])
         total = monoid.result(team.total(monoid, state, spread is not None))
         if primitive is not reduce.MEAN:
             return total
@@ -229,6 +245,13 @@ class Elements:
             states = _running(layout, monoid, given, reverse)
             found = [monoid.result(each[not is_exclusive]) for each in states]
         return Held(layout, [each.rounded(out.dtype) for each in found])
+
+
+def _dot(pairs: Sequence[Sequence[Scalar]], masks: Sequence[Scalar]) -> Scalar:
+    total = masks[0].select(pairs[0][0] * pairs[0][1], 0)
+    for (x, y), is_real in zip(pairs[1:], masks[1:], strict=True):
+        total = is_real.select(x.times_plus(y, total), total)
+    return total
 
 
 def _running(

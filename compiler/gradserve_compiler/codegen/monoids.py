@@ -4,7 +4,7 @@ Sums and products of floats are formed in float64, and a zero factor wins over a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gradserve_compiler.codegen.scalars import F4, F8, I8, Scalar
@@ -31,7 +31,36 @@ def wide_type(dtype: DType) -> DType:
 
 def sums(dtype: DType) -> Monoid:
     """They are formed in that dtype."""
-    return Monoid((0,), lambda x: (x.to(dtype),), lambda a, b: (a[0] + b[0],))
+
+    def of(x: Scalar) -> State:
+        # A wide number that was only just rounded is taken as it was, which saves a conversion.
+        was_wide = x.op == "convert" and x.dtype == F4 and x.arguments[0].dtype == dtype
+        return (x.arguments[0] if was_wide else x.to(dtype),)
+
+    return Monoid((0,), of, lambda a, b: (a[0] + b[0],))
+
+
+def in_pairs(monoid: Monoid, states: Sequence[State]) -> State:
+    """Combines them as a tree, whose errors are smaller and whose steps can overlap."""
+    if len(states) == 1:
+        return states[0]
+    half = len(states) // 2
+    return monoid.then(in_pairs(monoid, states[:half]), in_pairs(monoid, states[half:]))
+
+
+def never_negative(x: Scalar, depth: int = 4) -> bool:
+    """Whether it is a float that can be seen not to be below 0, from the last few steps."""
+    given = x.arguments
+    if x.dtype.kind != "f" or x.is_never_negative:
+        return x.dtype.kind == "f"
+    if x.op == "constant":
+        return bool(x.detail >= 0)
+    if (x.op == "convert" and given[0].dtype == MASK) or (
+        x.op == "multiply" and len({*given}) == 1
+    ):
+        return True
+    is_closed = depth > 0 and x.op in ("add", "multiply", "select", "round")
+    return is_closed and all(never_negative(y, depth - 1) for y in given[x.op == "select" :])
 
 
 def extremes(dtype: DType, op: str) -> Monoid:

@@ -19,6 +19,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum,
     "bitwise_xor": np.bitwise_xor,
     "convert": np.asarray,
+    "hidden": np.asarray,
 }
 _UNIFORM = ("counter", "block", "literal", "buffer")
 
@@ -60,6 +61,10 @@ class Patterns:
         if x.op in _FUNCTIONS:
             is_exact = all(each.is_exact for each in given)
             is_scaling = x.op == "multiply" and x.arguments[1].op == "constant"
-            if is_exact or is_scaling or x.op in ("add", "subtract", "negative", "convert"):
+            if (
+                is_exact
+                or is_scaling
+                or x.op in ("add", "subtract", "negative", "convert", "hidden")
+            ):
                 return Pattern(_FUNCTIONS[x.op](*[each.offsets for each in given]), is_exact)
         return Pattern(self._zeros, False) if all(each.is_uniform for each in given) else None

@@ -49,7 +49,7 @@ class Scalar:
     ) -> None:
         self.code, self.op, self.arguments, self.dtype = code, op, tuple(arguments), dtype
         self.detail, self.scope, self.number, self.step = detail, scope, code.count(), code.step
-        self.is_effect = False
+        self.is_effect = self.is_never_negative = False
         # It must come after this effect.
         self.after: Scalar | None = None
         scope.statements.append(self)
@@ -170,11 +170,13 @@ class Code:
         return self.size
 
     def constant(self, number: Any, dtype: DType) -> Scalar:
-        with np.errstate(over="ignore"):
-            number = dtype.type(number).item()
         # The text of a number tells -0.0 from 0.0, which are equal as keys.
-        if not (found := self._known.get(key := (repr(number), dtype))):
-            found = self._known[key] = Scalar(self, "constant", (), dtype, number, self.top)
+        if not (found := self._known.get(given := (repr(number), dtype))):
+            with np.errstate(over="ignore"):
+                number = dtype.type(number).item()
+            if not (found := self._known.get(key := (repr(number), dtype))):
+                found = Scalar(self, "constant", (), dtype, number, self.top)
+            self._known[key] = self._known[given] = found
         return found
 
     def pure(

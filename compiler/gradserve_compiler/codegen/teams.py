@@ -205,16 +205,22 @@ class Team:
             start, stride = Index(), 1
         return Array(self.code.effect(scope, "array", (), dtype, (size, is_shared)), start, stride)
 
+    def _address(self, memory: Scalar, index: Index) -> tuple[Scalar, tuple[int, int]]:
+        goes_back = index.offset < 0 or any(factor < 0 for _, factor in index.terms)
+        if memory.op == "array" and goes_back and not self.tiling.is_vector:
+            return self.code.pure("hidden", [self.indexer.scalar(index)], I4), (0, 1)
+        return self.indexer.address(index)
+
     def load(self, memory: Scalar, index: Index) -> Scalar:
         """`memory` is a tensor's buffer or an array, and has the dtype of its elements."""
-        base, detail = self.indexer.address(index)
+        base, detail = self._address(memory, index)
         found = self.code.pure("load", [memory, base], machine_type(memory.dtype), detail)
         if memory.op == "array":
             found.after = found.after or memory.scope.last_effect
         return found
 
     def store(self, scope: Scope, memory: Scalar, index: Index, x: Scalar, when: Scalar) -> None:
-        base, detail = self.indexer.address(index)
+        base, detail = self._address(memory, index)
         arguments = [memory, base, x, when]
         self.code.effect(scope, "store", arguments, MASK, detail, is_ordered=memory.op == "array")
 

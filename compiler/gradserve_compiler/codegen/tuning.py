@@ -164,7 +164,7 @@ class _Search:
         if best := self._best:
             # Code that is far longer for each row than the best so far is given up early.
             fewer = max(1, best.thread.tiling.team // tiling.team)
-            most = min(most, 3 * best.thread.code.size * fewer + 256)
+            most = min(most, best.thread.code.size * min(4, 1 + fewer) + 256)
         thread = write_thread(self._region, tiling, machine.function, most)
         code = ordered(thread.code)
         once, each_row = _costs(code, tiling, machine)

@@ -23,16 +23,17 @@ def dot(x: Node, y: Node) -> Node:
         factors = [reshape(x, (count, m, k, 1)), reshape(y, (count, 1, k, n))]
         products = Pointwise((count, m, k, n), x.dtype, factors, "multiply")
         return reshape(total(products, (2,)), (count, m, n))
-    flipped = [nodes.transpose(each, (0, 2, 1)) for each in (y, x)]
-    # BLAS gets C-ordered factors. (y.T @ x.T).T may have far less to copy than x @ y.
-    if _copied(flipped) + count * m * n < _copied([x, y]):
-        return nodes.transpose(dot(*flipped), (0, 2, 1))
+    (x, x_is_flipped), (y, y_is_flipped) = _as_stored(x), _as_stored(y)
     product, out = matmul.Product(count, m, k, n, x.dtype), TensorType((count, m, n), x.dtype)
-    return run_kernel(matmul, product, {"x": x, "y": y}, out, product.scratch, product.work)
+    spec = matmul.Multiplication(product, (x_is_flipped, y_is_flipped))
+    return run_kernel(matmul, spec, {"x": x, "y": y}, out, product.scratch, product.work)
 
 
-def _copied(factors: list[Node]) -> int:
-    return sum(each.size for each in factors if not nodes.is_dense(each))
+def _as_stored(x: Node) -> tuple[Node, bool]:
+    """The factor's transpose and True, if that spares a copy."""
+    if nodes.is_dense(x) or not nodes.is_dense(flipped := nodes.transpose(x, (0, 2, 1))):
+        return x, False
+    return flipped, True
 
 
 def _correlate(x: Node, y: Node, offset: int, length: int) -> Node:

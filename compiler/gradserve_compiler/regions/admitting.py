@@ -16,7 +16,7 @@ from gradserve_core.dtypes import UINT64, DType
 from gradserve_core.ir import Equation
 from gradserve_core.primitives import elementwise, index, reduce, scan
 from gradserve_core.primitives.elementwise_rules import Elementwise
-from gradserve_core.primitives.gather import GATHER
+from gradserve_core.primitives.gather import GATHER, SCATTER_ADD
 from gradserve_core.primitives.linalg import DOT
 from gradserve_core.primitives.running_max import CUMMAX
 
@@ -25,6 +25,8 @@ CUMULATIVE = (scan.CUMSUM, scan.CUMPROD, CUMMAX, scan.CUMPROD_VJP, scan.LINEAR_R
 _OTHERS = (elementwise.CONVERT, index.UPDATE, GATHER, reduce.REDUCTION_VJP)
 # A row may have this many multiply-adds, or this many for each element of its longest tensor.
 MOST_MULTIPLY_ADDS, MOST_PER_ELEMENT = 512, 4
+# Each element of a table looks through this many indices at most for those that name it.
+MOST_SCATTERED = 8
 # A product of this many mantissas is still a normal float64.
 MOST_MANTISSAS = 1000
 
@@ -58,6 +60,8 @@ def why_never(equation: Equation, limits: Limits) -> str:
         return "" if is_had else f"{primitive.name} has no generated form on this device"
     if is_large_product(equation):
         return "BLAS is faster for a product of this size"
+    if primitive is SCATTER_ADD and tensors[1].shape[1] <= MOST_SCATTERED:
+        return ""
     if primitive is reduce.REDUCTION_VJP and not _has_definition(equation):
         return "only its own kernel has the range that this gradient needs"
     is_had = primitive in (*VIEWS, *REDUCTIONS, *CUMULATIVE, *_OTHERS)

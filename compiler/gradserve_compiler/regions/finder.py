@@ -8,11 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradserve_compiler.regions.admitting import Limits
-from gradserve_compiler.regions.grouping import Family, Group, Grouper, bytes_of, weight, work_of
-from gradserve_compiler.regions.rows import VIEWS, Region, UnfitError
+from gradserve_compiler.regions.grouping import (
+    LAUNCH_ELEMENTS,
+    Family,
+    Group,
+    Grouper,
+    bytes_of,
+    weight,
+    work_of,
+)
+from gradserve_compiler.regions.rows import VIEWS, Region, UnfitError, is_arange
 from gradserve_compiler.transforms.simplify import forward_writes
 from gradserve_core.dtypes import TensorType
 from gradserve_core.ir import Constant, Equation, Primitive, Program, Value
+from gradserve_core.primitives.gather import SCATTER_ADD
 from gradserve_core.primitives.linalg import DOT
 
 # A longer region takes the compiler too long. So do more regions, counting those that do not fit.
@@ -92,7 +101,7 @@ class Finder:
             region.program.outputs,
         )
         working = [each for each in equations if each.primitive not in VIEWS]
-        if len(working) == 1 and not (working[0].primitive.has_body or working[0].primitive is DOT):
+        if len(working) == 1 and not _gains_alone(working[0]):
             return None
         if len(working) > MOST_EQUATIONS:
             raise UnfitError("one kernel for all of it would be too long")
@@ -169,3 +178,8 @@ def _region(
 
 def _is_in(equation: Equation | None, family: Family) -> bool:
     return equation is not None and equation.results[0] in family.links
+
+
+def _gains_alone(equation: Equation) -> bool:
+    is_long_arange = is_arange(equation) and equation.results[0].size > LAUNCH_ELEMENTS
+    return equation.primitive.has_body or equation.primitive in (DOT, SCATTER_ADD) or is_long_arange

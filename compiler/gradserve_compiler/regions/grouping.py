@@ -49,8 +49,11 @@ class Group(NamedTuple):
 
 def weight(equation: Equation) -> int:
     """Roughly what it costs to run the equation by itself, in elements."""
-    if equation.primitive in VIEWS or is_arange(equation):
+    if equation.primitive in VIEWS:
         return 0
+    if is_arange(equation):
+        # It is nearly always computed anew where it is needed, so it must not decide the rows.
+        return 1
     if equation.primitive.has_body:
         count: int = equation.params["count"]
         return count * (LAUNCH_ELEMENTS + sum(map(weight, equation.params["body"].equations)))

@@ -14,7 +14,7 @@ from gradserve_compiler.transforms.scan import SCAN
 from gradserve_core.dtypes import Shape
 from gradserve_core.ir import Constant, Equation, Program, Value, is_known
 from gradserve_core.primitives import index, reduce, scan, shape
-from gradserve_core.primitives.gather import GATHER
+from gradserve_core.primitives.gather import GATHER, SCATTER_ADD
 from gradserve_core.primitives.linalg import DOT
 from gradserve_kernels.runtime.lanes import strides_of
 
@@ -100,6 +100,8 @@ def _labels(equation: Equation) -> list[Labels]:
         return [(0, 1, 3), (0, 3, 2), own]
     if primitive is GATHER:
         return [(0, 1, None, 3), (1, 2), own]
+    if primitive is SCATTER_ADD:
+        return [(0, 1, None, 3), (1, None), own]
     if primitive is shape.TRANSPOSE:
         return [own, params["axes"]]
     if primitive is index.SLICE:

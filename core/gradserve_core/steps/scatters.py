@@ -164,6 +164,8 @@ def reduceat(x: Value, indices: Value, axis: int = 0, combine: str = "add") -> V
     fault = "the indices must not decrease, but one differs from the one before it by {}"
     starts = before + checked("indices", starts - before, length, False, fault)
     values = reshape(x, (math.prod(x.shape[:axis]), 1, length, math.prod(x.shape[axis + 1 :])))
+    if combine == "add":
+        return in_dtype(reshape(_segment_sums(values, starts), shape), x.dtype)
     # A segment begins as its first element, and then takes in the others. The elements that are in
     # no segment, and the first ones themselves, go to one more row, which is cut off.
     places = reshape(arange(length), (1, length))
@@ -173,6 +175,18 @@ def reduceat(x: Value, indices: Value, axis: int = 0, combine: str = "add") -> V
         values, index.concatenate([starts, constant((1, 1), INDEX, 0)], 1), is_unique=False
     )
     return in_dtype(reshape(_leading(COMBINE[combine](table, values, rows), count), shape), x.dtype)
+
+
+def _segment_sums(values: Value, starts: Value) -> Value:
+    """The elements' labels stay in order here, so they need not be sorted."""
+    values, count, length = widened(integers_as_int64(values)), starts.size, values.shape[2]
+    # The elements before the first segment have the label 0, whose sum is cut off.
+    labels = SEARCH(starts, reshape(arange(length), (1, length)), is_right=True)
+    sums = SCATTER_ADD(values, labels, rows=count + 1, is_unique=False)
+    sums = index.take(sums, window_along(sums.shape, 2, range(1, count + 1)))
+    following = index.take(starts, (range(1), range(1, count)))
+    is_empty = equal(starts, index.concatenate([following, constant((1, 1), INDEX, length)], 1))
+    return select(_column(is_empty), GATHER(values, starts, is_unique=False), sums)
 
 
 STEPS: dict[str, Callable[..., Value]] = {

@@ -1,6 +1,7 @@
 // What the generated kernels are built on. __init__.py describes their arguments.
 #pragma once
 #include "../../elementwise/random.cuh"
+#include "../../generated/steady.cuh"
 #include "vectors.cuh"
 
 template <int COUNT> struct Words { int64 words[COUNT]; };
@@ -38,6 +39,13 @@ __device__ __forceinline__ T exchange(T value, int source, int64* slots, int& ha
   return used[source];
 }
 
+// Hides how an index was made. NVRTC 13.0 takes a[8 - 4 * i] never to be a[0], and then drops the
+// store to a[0].
+__device__ __forceinline__ int hidden(int index) {
+  asm("" : "+r"(index));
+  return index;
+}
+
 // Normal numbers in float32's own arithmetic. They are within a few ulps of random_normal's.
 __device__ __forceinline__ float random_normal_float32(double low, double high, double place) {
   const RandomWords bits = philox_words(low, high, place, 1);
@@ -47,9 +55,10 @@ __device__ __forceinline__ float random_normal_float32(double low, double high, 
   const bool is_high = bits.b >> 31;
   const float above = fmaf(float(~bits.b), 0x1p-32f, float((~bits.a >> 11) + 1) * 0x1p-53f);
   const float other = is_high ? above : 1 - first;
-  const float logarithm = logf(other) + (is_high ? 0 : __fdividef((1 - other) - first, other));
+  const float lost = is_high ? 0 : ((1 - other) - first) * approximate_reciprocal(other);
+  const float logarithm = logf(other) + lost;
   const int64 turn = int64(uint64(bits.d ^ 0x80000000u) << 32 | bits.c & ~0x7ffu);
-  return sqrtf(-2 * logarithm) * sinpif(float(turn) * 0x1p-64f);
+  return steady_sqrt(-2 * logarithm) * sinpif(float(turn) * 0x1p-64f);
 }
 
 struct Sum {

@@ -2,8 +2,9 @@
 // (slabs, k, inner) and out (slabs, rows, inner). Slab s takes row s % batch of the indices.
 //
 // For a small table, each thread combines its share of the values into a private copy of one
-// column, and a tree then joins the copies. For a large table, the indices are sorted, which makes
-// each row's values one segment. A tree over the sorted values keeps a long segment's loop short.
+// column (or each warp does), and a tree then joins the copies.
+// For a large table, the indices are sorted, which makes each row's values one segment.
+// A tree over the sorted values keeps a long segment's loop short.
 #include "grid.cuh"
 
 [[maybe_unused]] constexpr int FAN_BITS = 5;
@@ -75,6 +76,42 @@ __global__ void fill_copies(int64 first, int64 end, Sizes n,
   }
 }
 
+// This is plan.py's MOST_WARP_ROWS.
+[[maybe_unused]] constexpr int MOST_WARP_ROWS = 512;
+
+// The same for a long list of values, with one copy in shared memory for each warp. Threads that
+// meet the same row take turns, in their order.
+template <class Op>
+__global__ void fill_warp_copies(int64 first, int64 end, Sizes n,
+                                 const typename Op::Element* __restrict__ x,
+                                 const int64* __restrict__ indices,
+                                 typename Op::Total* __restrict__ copies, int64 parts) {
+  __shared__ typename Op::Total tables[8][MOST_WARP_ROWS];
+  if (first + thread_in_grid() >= end) return;
+  const int64 at = (first + thread_in_grid()) / 32;
+  const int thread = threadIdx.x % 32;
+  auto* table = tables[threadIdx.x / 32];
+  const Position own(at, parts, n.inner);
+  for (int row = thread; row < n.rows; row += 32) table[row] = Op::identity();
+  x += own.outer * n.k * n.inner + own.column;
+  indices += own.outer % n.batch * n.k;
+  for (int64 start = own.middle * 32; start < n.k; start += parts * 32) {
+    const bool has_value = start + thread < n.k;
+    const int row = has_value ? indices[start + thread] : -1;
+    const auto value = has_value ? as_total(x[(start + thread) * n.inner]) : Op::identity();
+    const unsigned alike = __match_any_sync(~0u, row);
+    const int turn = has_value ? __popc(alike & (1u << thread) - 1) : -1;
+    for (int now = 0; __any_sync(~0u, turn >= now); ++now) {
+      __syncwarp();
+      if (turn == now) table[row] = Op::join(table[row], value);
+    }
+  }
+  __syncwarp();
+  for (int row = thread; row < n.rows; row += 32) {
+    copies[row * n.slabs * parts * n.inner + at] = table[row];
+  }
+}
+
 // Joins the first `left` copies into the first `kept`, in place.
 template <class Op>
 __global__ void join_copies(int64 first, int64 end, Sizes n, typename Op::Total* copies,
@@ -102,6 +139,21 @@ __global__ void store_copies(int64 first, int64 end, Sizes n, const typename Op:
   store(total, out[at]);
 }
 
+// Sets the flag unless each member's indices are in order already.
+__global__ void find_descent(int64 first, int64 end, Sizes n, const int64* indices, int64* flag) {
+  const int64 at = first + thread_in_grid();
+  if (at < end && at > 0 && indices[at] < indices[at - 1] && at % n.k) *flag = 1;
+}
+
+// One member's indices in sorted order. Without an `order`, they are sorted as they are.
+struct Sorted {
+  const int64 *indices, *order;
+  __device__ Sorted(Sizes n, int64 slab, const int64* indices, const int64* order)
+      : indices(indices + slab % n.batch * n.k), order(order ? order + slab % n.batch * n.k : order) {}
+  __device__ int64 source(int64 j) const { return order ? order[j] : j; }
+  __device__ int64 row(int64 j) const { return indices[source(j)]; }
+};
+
 // A row's values are those from `begin` up to `end` in sorted order. Segments start out empty.
 struct Segment { int64 begin, end; };
 
@@ -110,11 +162,11 @@ __global__ void mark_segments(int64 first, int64 end, Sizes n, const int64* indi
   const int64 at = first + thread_in_grid();
   if (at >= end) return;
   const int64 member = at / n.k, j = at % n.k;
-  indices += member * n.k;
-  const int64 row = indices[order[at]];
+  const Sorted sorted(n, member, indices, order);
+  const int64 row = sorted.row(j);
   Segment& segment = segments[member * n.rows + row];
-  if (j == 0 || indices[order[at - 1]] != row) segment.begin = j;
-  if (j == n.k - 1 || indices[order[at + 1]] != row) segment.end = j + 1;
+  if (j == 0 || sorted.row(j - 1) != row) segment.begin = j;
+  if (j == n.k - 1 || sorted.row(j + 1) != row) segment.end = j + 1;
 }
 
 // A chunk of level L is FAN^L sorted values that start at a multiple of that number, so level 0 is
@@ -122,7 +174,7 @@ __global__ void mark_segments(int64 first, int64 end, Sizes n, const int64* indi
 template <class Op> struct Tree {
   Sizes n;
   const typename Op::Element* x;
-  const int64* order;
+  Sorted sorted;
   typename Op::Total* totals;
   int64 slab, column;
 
@@ -134,7 +186,23 @@ template <class Op> struct Tree {
   }
 
   __device__ typename Op::Total read(int level, int64 chunk) const {
-    return level ? cell(level, chunk) : as_total(x[(slab * n.k + order[chunk]) * n.inner + column]);
+    if (level) return cell(level, chunk);
+    return as_total(x[(slab * n.k + sorted.source(chunk)) * n.inner + column]);
+  }
+
+  // At each level, this takes the chunks at the segment's two ends that make up no larger chunk.
+  __device__ typename Op::Total total_of(Segment left) const {
+    auto total = Op::identity();
+    for (int level = 0; left.begin < left.end; ++level) {
+      while (left.begin < left.end && left.begin % FAN) {
+        total = Op::join(total, read(level, left.begin++));
+      }
+      while (left.begin < left.end && left.end % FAN) {
+        total = Op::join(total, read(level, --left.end));
+      }
+      left = {left.begin / FAN, left.end / FAN};
+    }
+    return total;
   }
 };
 
@@ -147,10 +215,9 @@ __global__ void join_chunks(int64 first, int64 end, Sizes n, const typename Op::
   if (at >= end) return;
   const int bits = FAN_BITS * int(level);
   const Position own(at, n.k >> bits, n.inner);
-  indices += own.outer % n.batch * n.k;
-  order += own.outer % n.batch * n.k;
-  if (indices[order[own.middle << bits]] != indices[order[((own.middle + 1) << bits) - 1]]) return;
-  const Tree<Op> tree{n, x, order, totals, own.outer, own.column};
+  const Sorted sorted(n, own.outer, indices, order);
+  if (sorted.row(own.middle << bits) != sorted.row(((own.middle + 1) << bits) - 1)) return;
+  const Tree<Op> tree{n, x, sorted, totals, own.outer, own.column};
   auto total = Op::identity();
   for (int64 i = 0; i < FAN; ++i) {
     total = Op::join(total, tree.read(int(level) - 1, own.middle * FAN + i));
@@ -158,26 +225,32 @@ __global__ void join_chunks(int64 first, int64 end, Sizes n, const typename Op::
   tree.cell(int(level), own.middle) = total;
 }
 
-// At each level, this takes the chunks at the segment's two ends that make up no larger chunk.
 template <class Op>
 __global__ void join_segments(int64 first, int64 end, Sizes n, const typename Op::Element* x,
-                              const int64* order, const Segment* segments,
-                              typename Op::Total* totals, typename Op::Element* out) {
+                              const int64* indices, const int64* order, typename Op::Total* totals,
+                              const Segment* segments, typename Op::Element* out) {
   const int64 at = first + thread_in_grid();
   if (at >= end) return;
   const Position own(at, n.rows, n.inner);
-  const int64 member = own.outer % n.batch;
-  const Tree<Op> tree{n, x, order + member * n.k, totals, own.outer, own.column};
-  Segment left = segments[member * n.rows + own.middle];
-  auto total = Op::identity();
-  for (int level = 0; left.begin < left.end; ++level) {
-    while (left.begin < left.end && left.begin % FAN) {
-      total = Op::join(total, tree.read(level, left.begin++));
-    }
-    while (left.begin < left.end && left.end % FAN) {
-      total = Op::join(total, tree.read(level, --left.end));
-    }
-    left = {left.begin / FAN, left.end / FAN};
-  }
-  store(total, out[at]);
+  const Tree<Op> tree{n, x, Sorted(n, own.outer, indices, order), totals, own.outer, own.column};
+  store(tree.total_of(segments[own.outer % n.batch * n.rows + own.middle]), out[at]);
+}
+
+// The same for a table of zeros that has more rows than there are values. The thread of each
+// segment's first value finds the segment's end, with steps that double and then halve.
+template <class Op>
+__global__ void join_few_segments(int64 first, int64 end, Sizes n, const typename Op::Element* x,
+                                  const int64* indices, const int64* order,
+                                  typename Op::Total* totals, typename Op::Element* out) {
+  const int64 at = first + thread_in_grid();
+  if (at >= end) return;
+  const Position own(at, n.k, n.inner);
+  const Sorted sorted(n, own.outer, indices, order);
+  const int64 row = sorted.row(own.middle);
+  if (own.middle && sorted.row(own.middle - 1) == row) return;
+  int64 last = own.middle, step = 1;
+  for (; last + step < n.k && sorted.row(last + step) == row; step *= 2) last += step;
+  while (step /= 2) last += last + step < n.k && sorted.row(last + step) == row ? step : 0;
+  const Tree<Op> tree{n, x, sorted, totals, own.outer, own.column};
+  store(tree.total_of({own.middle, last + 1}), out[(own.outer * n.rows + row) * n.inner + own.column]);
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gradserve_core.dtypes import DType
 from gradserve_core.primitives.linalg import FUSED_PER_UNIT
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
+from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.lanes import ceil_div
 
 # Each matrix of a stack costs at least this much work, however small it is.
@@ -65,3 +66,14 @@ class Product(NamedTuple):
         )
         for stack, m, k, n in itertools.product(*cuts):
             yield (stack, m, k), (stack, k, n), (stack, m, n), k.start > 0
+
+
+class Multiplication(NamedTuple):
+    """A factor that `is_flipped` is given with its last two axes swapped, which BLAS allows."""
+
+    product: Product
+    is_flipped: tuple[bool, bool]
+
+    def factors(self, x: Array, y: Array) -> list[Array]:
+        pairs = zip((x, y), self.is_flipped, strict=True)
+        return [each.swapaxes(1, 2) if flag else each for each, flag in pairs]

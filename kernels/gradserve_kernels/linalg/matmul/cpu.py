@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradserve_kernels.linalg.matmul import Product
+from gradserve_kernels.linalg.matmul import Multiplication
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.supervision import checkpoint
 
@@ -11,8 +11,9 @@ from gradserve_kernels.runtime.supervision import checkpoint
 BLOCK_WORK = 1 << 27
 
 
-def run(product: Product, x: Array, y: Array, out: Array) -> None:
-    for in_x, in_y, in_out, adds in product.blocks(BLOCK_WORK):
+def run(spec: Multiplication, x: Array, y: Array, out: Array) -> None:
+    x, y = spec.factors(x, y)
+    for in_x, in_y, in_out, adds in spec.product.blocks(BLOCK_WORK):
         checkpoint()
         if adds:
             out[in_out] += np.matmul(x[in_x], y[in_y])
@@ -20,6 +21,6 @@ def run(product: Product, x: Array, y: Array, out: Array) -> None:
             np.matmul(x[in_x], y[in_y], out[in_out])
 
 
-def workspace(product: Product, **tensors: Array) -> int:
+def workspace(spec: Multiplication, **tensors: Array) -> int:
     """Returns 0, since the product's scratch already covers a block's result."""
     return 0

@@ -1,27 +1,57 @@
-"""Multiplies with cuBLAS, through CuPy."""
+"""Multiplies with cuBLAS. CuPy's own matmul would copy the result, and often the factors."""
 
 import cupy
+import numpy as np
 
-from gradserve_kernels.linalg.matmul import Product
+from gradserve_core.dtypes import DType
+from gradserve_kernels.linalg.matmul import Multiplication
 from gradserve_kernels.runtime.compiling import compiling
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
-from gradserve_kernels.runtime.cuda.runtime import copy, pace
+from gradserve_kernels.runtime.cuda.runtime import pace
 from gradserve_kernels.runtime.job import Array
 
+# cuBLAS takes the distance between a matrix's rows as an int32.
+LONGEST_ROW = 2**31 - 1
+_LETTERS: dict[DType, str] = dict(zip(map(np.dtype, "fdFD"), "sdcz", strict=True))
+_ZERO_AND_ONE = {dtype: np.arange(2).astype(dtype) for dtype in _LETTERS}
+_ADDRESSES = {dtype: each.ctypes.data for dtype, each in _ZERO_AND_ONE.items()}
 
-def run(product: Product, x: Array, y: Array, out: Array) -> None:
-    if product.work <= SLICE_WORK:
-        with compiling(__name__, x.dtype):
-            copy(out, cupy.ascontiguousarray(_multiplied(x, y)))
+
+def run(spec: Multiplication, x: Array, y: Array, out: Array) -> None:
+    x, y = spec.factors(x, y)
+    if spec.product.work <= SLICE_WORK and max(spec.product[:4]) <= LONGEST_ROW:
+        _multiply(x, y, out, False)
         return
-    for in_x, in_y, in_out, adds in product.blocks(SLICE_WORK):
+    for in_x, in_y, in_out, adds in spec.product.blocks(SLICE_WORK):
         pace(SLICE_WORK)
-        with compiling(__name__, x.dtype, adds):
-            if adds:
-                cupy.add(out[in_out], _multiplied(x[in_x], y[in_y]), out[in_out])
-            else:
-                out[in_out] = _multiplied(x[in_x], y[in_y])
+        left, right, part = _reachable(x[in_x]), _reachable(y[in_y]), out[in_out]
+        _multiply(left, right, result := _reachable(part), adds)
+        if result is not part:
+            part[...] = result
 
 
-def _multiplied(x: Array, y: Array) -> Array:
-    return cupy.matmul(x[0], y[0])[None] if len(x) == 1 else cupy.matmul(x, y)
+def _reachable(x: Array) -> Array:
+    return x if max(x.strides[1:]) // x.itemsize <= LONGEST_ROW else x.copy()
+
+
+def _multiply(x: Array, y: Array, out: Array, adds: bool) -> None:
+    """cuBLAS sees each C-ordered matrix as its transpose, so it is given y and then x."""
+    (stack, m, k), n, dtype = x.shape, y.shape[2], x.dtype
+    one = _ADDRESSES[dtype] + dtype.itemsize
+    (y_op, *right), (x_op, *left), (_, *result) = (_matrix(each, stack) for each in (y, x, out))
+    with compiling(__name__, dtype):
+        from cupy.cuda import cublas
+
+        gemm = getattr(cublas, f"{_LETTERS[dtype]}gemm{'StridedBatched' * (stack > 1)}")
+        scale, handle = one if adds else _ADDRESSES[dtype], cupy.cuda.device.get_cublas_handle()
+        gemm(
+            handle, y_op, x_op, n, m, k, one, *right, *left, scale, *result, *[stack] * (stack > 1)
+        )
+
+
+def _matrix(x: Array, stack: int) -> list[int]:
+    """Whether cuBLAS must transpose it, its address, and the distances between rows and matrices."""
+    (_, rows, columns), (apart, down, across) = x.shape, [n // x.itemsize for n in x.strides]
+    is_flipped = columns > 1 and across != 1
+    count, length, step = (columns, rows, across) if is_flipped else (rows, columns, down)
+    return [is_flipped, x.data.ptr, step if count > 1 else length, *[apart] * (stack > 1)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from gradserve_core.dtypes import DType, Shape
+from gradserve_core.dtypes import DType, Shape, TensorType
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.supervision import supervisor
@@ -80,7 +80,8 @@ def recording(address: int, size: int) -> Iterator[Recorder]:
 
 def array_at(address: int, shape: Shape, dtype: DType) -> Array:
     """An array that keeps no memory alive."""
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(_unowned(address, 0), 0))
+    memory = _unowned(address, TensorType(shape, dtype).nbytes)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 def _unowned(address: int, size: int) -> Any:

@@ -31,7 +31,7 @@ class _Recording:
         self._pinned, count = staging.on_host, len(job.inputs)
         on_host = [n for n, x in enumerate(tensors) if type(x) is np.ndarray]
         self._offsets: dict[int, int] = {}
-        # For the inputs and for the outputs: the staged tensors, the others, and where staging ends.
+        # These three have an entry for the inputs, and one for the outputs.
         self._staged: tuple[list[tuple[int, Array]], ...] = ([], [])
         self._large: tuple[list[int], ...] = ([], [])
         self._ends, end = [0, 0], 0
@@ -48,6 +48,7 @@ class _Recording:
         self._scratch = round_up(job.scratch_bytes * 2 // REPLAY_SCRATCH, GRANULE)
         self.size = end + self._scratch
         self.address = self.last_address = 0
+        self.fits = True
         self._segments: list[Segment] = []
 
     def record(self, job: Job, tensors: Sequence[Array], address: int) -> None:
@@ -109,7 +110,10 @@ def replayed(job: Job, outputs: Mapping[str, Array], staging: Staging) -> dict[s
     block = cupy.cuda.alloc(found.size)
     is_repeated, found.last_address = found.last_address == block.ptr, block.ptr
     if found.address != block.ptr:
-        if not is_repeated:
+        if not (is_repeated and found.fits):
             return None
+        # This stays false if the gaps between the buffers turn out to overflow the block.
+        found.fits = False
         found.record(job, tensors, block.ptr)
+        found.fits = True
     return found.replay(tensors)
