@@ -6,7 +6,7 @@ import traceback
 
 import numpy as np
 
-from benchmarks.jobs import TRAINING
+from benchmarks.jobs_base import TRAINING
 
 SECONDS, FEWEST_CALLS, PATIENCE_SECONDS = 0.25, 5, 1.5
 

@@ -9,7 +9,7 @@ from functools import partial
 import optree
 
 from benchmarks.job_measures import SECONDS, attempt, flat, median_ms, timed
-from benchmarks.jobs import TRAINING
+from benchmarks.jobs_base import TRAINING
 from gradserve import Client
 from servers import running_server
 

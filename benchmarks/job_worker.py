@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.job_measures import attempt, checked, median_ms, timed
-from benchmarks.jobs import JOBS, Arrays
+from benchmarks.jobs import JOBS
+from benchmarks.jobs_base import Arrays
 
 EAGER, COMPILED, JAX = PEERS = ("PyTorch", "torch.compile", "JAX")
 # Workers compile at the same time, so a runaway graph must not take the others' memory.

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks import jobs
+from benchmarks import jobs_tuned as tuned
 from benchmarks.job_measures import flat
+from benchmarks.jobs_base import HVP, TRAINING, Library, descended
 
-XP = jobs.Library(jnp, logsumexp=jax.nn.logsumexp, softmax=jax.nn.softmax, softplus=jax.nn.softplus)
+XP = Library(jnp, logsumexp=jax.nn.logsumexp, softmax=jax.nn.softmax, softplus=jax.nn.softplus)
 
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -28,12 +29,12 @@ def scan_of_days(recomputes, job, large):
         variance, *model = parameters
 
         def day(state, key):
-            return jobs.heston_day(XP, model, *state, *jax.random.normal(key, (2, job.rows))), None
+            return tuned.heston_day(XP, model, *state, *jax.random.normal(key, (2, job.rows))), None
 
         start = jnp.full(job.rows, spot), jnp.full(job.rows, variance)
-        keys = jax.random.split(jax.random.key(seed), jobs.HESTON_DAYS)
+        keys = jax.random.split(jax.random.key(seed), tuned.HESTON_DAYS)
         body = jax.checkpoint(day, prevent_cse=False) if recomputes else day
-        return jobs.heston_payoff(XP, lax.scan(body, start, keys)[0][0])
+        return tuned.heston_payoff(XP, lax.scan(body, start, keys)[0][0])
 
     return loss, large
 
@@ -73,7 +74,7 @@ def _in_order(a, b):
 
 
 def recurrence_by(solve, job, large):
-    return partial(jobs.recurrence_loss, XP, solve), large
+    return partial(tuned.recurrence_loss, XP, solve), large
 
 
 def segmented_scan(job, large):
@@ -87,7 +88,7 @@ def segmented_scan(job, large):
         def sum_by_ray(x):
             return jax.ops.segment_sum(x, ray, len(photo), indices_are_sorted=True)
 
-        return jobs.packed_rays_loss(XP, sum_before, sum_by_ray, gain, tint, density, rgb, photo)
+        return tuned.packed_rays_loss(XP, sum_before, sum_by_ray, gain, tint, density, rgb, photo)
 
     *floats, starts, _ = large
     return loss, [*floats, starts, np.cumsum(starts, dtype=np.int32) - 1]
@@ -116,14 +117,14 @@ def prepare(job, arrays, form):
     Nothing is put on the device until then, since JAX never gives its memory back.
     """
     loss, large = form(job, [np.asarray(each) for each in arrays.large])
-    is_training = job.kind == jobs.TRAINING
+    is_training = job.kind == TRAINING
 
     def program(small, sent, large):
-        if job.kind == jobs.HVP:
+        if job.kind == HVP:
             slopes = jax.grad(lambda small: loss(*small, *large))
             return _packed(jax.jvp(slopes, (small,), (sent,))[1])
         value, slopes = jax.value_and_grad(lambda small: loss(*small, *sent, *large))(small)
-        return (jobs.descended(small, slopes), value) if is_training else _packed([value, *slopes])
+        return (descended(small, slopes), value) if is_training else _packed([value, *slopes])
 
     given = arrays.small, arrays.sent, large
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), given)

@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from benchmarks import jobs
+from benchmarks import jobs_tuned as tuned
 from benchmarks.job_measures import flat
+from benchmarks.jobs_base import HVP, LEARNING_RATE, TRAINING, Library
 
 # All 252 days in one graph would take minutes to compile.
 DAYS_PER_GRAPH = 6
@@ -27,9 +28,9 @@ def flat_lookup(job, xp, compiled, large):
     """The gradient of index_select adds atomically, and that of indexing sorts first."""
 
     def loss(table, interest, age, sex, benefit, premium):
-        places = (sex * table.shape[1] + age)[:, None] + xp.arange(jobs.POLICY_YEARS)
+        places = (sex * table.shape[1] + age)[:, None] + xp.arange(tuned.POLICY_YEARS)
         deaths = table.flatten().index_select(0, places.flatten()).view(places.shape)
-        return jobs.reserve(xp, deaths, interest, benefit, premium)
+        return tuned.reserve(xp, deaths, interest, benefit, premium)
 
     return compiled(loss), large
 
@@ -40,14 +41,14 @@ def loop_of_days(job, xp, compiled, large):
         model = parameters[1:].unbind()
         for _ in range(DAYS_PER_GRAPH):
             shocks = torch.randn_like(price), torch.randn_like(price)
-            price, variance = jobs.heston_day(xp, model, price, variance, *shocks)
+            price, variance = tuned.heston_day(xp, model, price, variance, *shocks)
         return price, variance
 
     def loss(spot, parameters, seed):
         state = spot.repeat(job.rows), parameters[0].repeat(job.rows)
-        for _ in range(jobs.HESTON_DAYS // DAYS_PER_GRAPH):
+        for _ in range(tuned.HESTON_DAYS // DAYS_PER_GRAPH):
             state = days(parameters, *state)
-        return jobs.heston_payoff(xp, state[0])
+        return tuned.heston_payoff(xp, state[0])
 
     return loss, large
 
@@ -90,7 +91,7 @@ def recurrence_by(solve, job, xp, compiled, large):
             b_grad = solve(_delayed(a.flip(1)), out_grad.flip(1)).flip(1)
             return b_grad * _delayed(h), b_grad
 
-    return compiled(lambda *tensors: jobs.recurrence_loss(xp, Recurrence.apply, *tensors)), large
+    return compiled(lambda *tensors: tuned.recurrence_loss(xp, Recurrence.apply, *tensors)), large
 
 
 def one_long_cumsum(job, xp, compiled, large):
@@ -104,10 +105,10 @@ def one_long_cumsum(job, xp, compiled, large):
         def sum_by_ray(x):
             return torch.zeros_like(photo).index_add(0, ray, x)
 
-        return jobs.packed_rays_loss(xp, sum_before, sum_by_ray, gain, tint, density, rgb, photo)
+        return tuned.packed_rays_loss(xp, sum_before, sum_by_ray, gain, tint, density, rgb, photo)
 
-    *floats, starts, offsets = large
-    return compiled(loss), [*floats, torch.cumsum(starts, 0, dtype=torch.int32) - 1, offsets]
+    *floats, starts, ray = large
+    return compiled(loss), [*floats, ray, torch.nonzero(starts)[:, 0].int()]
 
 
 FORMS = {
@@ -135,13 +136,16 @@ def on_device(array, device, dtype=None):
 
 def prepare(job, arrays, form, device, is_compiled=False, dtype=None):
     """Gives a function that makes a first call, and returns its flat results and a later call."""
-    xp = jobs.Library(
-        torch, arange=partial(torch.arange, device=device), softplus=torch.nn.functional.softplus
+    xp = Library(
+        torch,
+        arange=partial(torch.arange, device=device),
+        astype=lambda x, dtype: x.to(dtype),
+        softplus=torch.nn.functional.softplus,
     )
     compiled = partial(torch.compile, dynamic=False) if is_compiled else _unchanged
     large = [on_device(each, device, dtype) for each in arrays.large]
     # A compiled graph has no second backward pass, so there the whole product is compiled.
-    loss, large = form(job, xp, _unchanged if job.kind == jobs.HVP else compiled, large)
+    loss, large = form(job, xp, _unchanged if job.kind == HVP else compiled, large)
 
     def uploaded(arrays):
         return [on_device(each, device, dtype) for each in arrays]
@@ -174,16 +178,16 @@ def prepare(job, arrays, form, device, is_compiled=False, dtype=None):
             value = loss(*small, *uploaded(arrays.sent), *large)
             slopes = torch.autograd.grad(value, small)
             with torch.no_grad():
-                torch._foreach_add_(small, slopes, alpha=-jobs.LEARNING_RATE)
+                torch._foreach_add_(small, slopes, alpha=-LEARNING_RATE)
             return value.item()
 
         value = step()
         return flat([_on_host([each.detach() for each in small]), value]), step
 
-    if job.kind == jobs.TRAINING:
+    if job.kind == TRAINING:
         return start_training
     product = compiled_product if is_compiled else backward_twice
-    call = product if job.kind == jobs.HVP else gradient
+    call = product if job.kind == HVP else gradient
     return lambda: (flat([call()]), call)
 
 

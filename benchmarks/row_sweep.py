@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.job_measures import attempt, checked
 from benchmarks.job_service import Service
-from benchmarks.jobs import Arrays, Draws, Job
+from benchmarks.jobs_base import Arrays, Draws, Job
 from benchmarks.report import options_parser, table, write_page
 
 LENGTHS = (1, 3, 8, 17, 32, 100, 255, 512, 1001, 2048, 4099, 16384)

@@ -16,8 +16,9 @@ from benchmarks.job_measures import attempt, checked, flat, median_ms
 from benchmarks.job_peers import Worker, measure_peers
 from benchmarks.job_service import Service
 from benchmarks.job_worker import EAGER, save_arrays
-from benchmarks.jobs import JOBS, book
+from benchmarks.jobs import JOBS
 from benchmarks.jobs_page import CACHED, JIT, PLAIN, write_jobs_page
+from benchmarks.jobs_tuned import book
 from benchmarks.report import options_parser
 from gradserve.tracing.capture import capture_run
 
