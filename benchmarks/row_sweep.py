@@ -16,7 +16,7 @@ from benchmarks.job_service import Service
 from benchmarks.jobs_base import Arrays, Draws, Job
 from benchmarks.report import options_parser, table, write_page
 
-LENGTHS = (1, 3, 8, 17, 32, 100, 255, 512, 1001, 2048, 4099, 16384)
+LENGTHS = (1, 3, 8, 17, 32, 100, 255, 512, 1001, 2048, 4099, 8192, 16384)
 FEW_LENGTHS = (17, 512, 4099)
 DTYPES = {
     "float32": np.float32,

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
 from hashlib import sha256
@@ -20,10 +20,10 @@ from gradserve_compiler.lowering.lower import culprit_of, lower
 from gradserve_compiler.plans import Plan, Request, simplified
 from gradserve_compiler.reading.reader import Origin
 from gradserve_compiler.regions.checks import defer_checks
-from gradserve_compiler.regions.draws import draw_in_shape
 from gradserve_compiler.regions.finder import Finder
-from gradserve_compiler.regions.sums import delay_sums
+from gradserve_compiler.regions.sums import delay_sums, split_sums
 from gradserve_compiler.running import KernelCall, Schedule
+from gradserve_compiler.transforms.draws import allowing_draws_first, draw_in_shape
 from gradserve_core.dtypes import Tensor
 from gradserve_core.ir import Program
 from gradserve_kernels.index import verdict
@@ -96,12 +96,18 @@ def prepare(request: Request, steps: object, target: Target) -> Prepared:
     sys.setrecursionlimit(max(RECURSION_DEPTH, limit := sys.getrecursionlimit()))
     try:
         with ThreadPoolExecutor(COMPILER_THREADS) as threads:
-            return _prepare(request, steps, target.machine, Generator(target.machine, threads))
+            given = (request, steps, target.machine, threads)
+            with allowing_draws_first(2 * request.block_bytes) as allowance:
+                found = _prepare(*given)
+            # Under vmap, the draws of a loop may have turned out far larger than they looked.
+            is_large = found.plan.schedule.peak_bytes > 3 * request.block_bytes
+            return _prepare(*given) if is_large and allowance.used else found
     finally:
         sys.setrecursionlimit(limit)
 
 
-def _prepare(request: Request, steps: object, machine: Machine, generator: Generator) -> Prepared:
+def _prepare(request: Request, steps: object, machine: Machine, threads: Executor) -> Prepared:
+    generator = Generator(machine, threads)
     literals, finder = request.literals_of(steps), Finder(machine, generator.generate)
     cuts: list[str] = []
 
@@ -113,7 +119,7 @@ def _prepare(request: Request, steps: object, machine: Machine, generator: Gener
         origins: Mapping[int, Origin],
     ) -> Schedule:
         program = delay_sums(draw_in_shape(simplified(program, block_bytes)), block_bytes)
-        program, checks = defer_checks(program)
+        program, checks = defer_checks(split_sums(program))
         program = finder.with_regions(program)
         cuts.extend(cut_lines(finder.cuts, origins))
         schedule = lower(program, inputs, [*outputs, *[FAULTS] * bool(checks)], origins)

@@ -28,7 +28,8 @@ class Cpu(NamedTuple):
     is_vector: bool = True
     most_statements: int = 16_000
     most_row: int = 2048
-    most_short_row: int = 512
+    most_apart_row: int = 512
+    most_only_row: int = 512
     # What a block does once is shared among about this many rows.
     busy_threads: int = 16 * MOST_BLOCKS
 
@@ -49,8 +50,11 @@ class Cpu(NamedTuple):
             return FUNCTIONS[name](*arguments)
         return arguments[0].code.apply(name, *arguments)
 
-    def tile_rows(self, team: int, has_adjacent_rows: bool) -> list[int]:
-        return [self.lanes // team]
+    def tile_rows(self, team: int) -> int:
+        return self.lanes // team
+
+    def adjacent_rows(self, team: int, registers: int) -> list[int]:
+        return [self.lanes // team] if team < self.lanes else []
 
     def widest_run(self, itemsize: int) -> int:
         return 1

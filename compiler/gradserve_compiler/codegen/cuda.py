@@ -18,6 +18,7 @@ BLOCK_THREADS, MOST_THREADS = 128, 1024
 REGISTERS, MOST_THREAD_REGISTERS = 65536, 255
 # The compiler needs about this many for itself, beside the values that are counted.
 SPARE_REGISTERS = 16
+MOST_SPILLED = 256
 LINE_BYTES = 128
 _FREE = ("constant", "literal", "buffer", "array", "variable", "read", "assign", "counter", "tiles")
 _COSTS = {"divide": 9, "sqrt": 9, "multiply_ratio": 14, "barrier": 10, "random_normal_float32": 100}
@@ -34,7 +35,8 @@ class Cuda(NamedTuple):
     most_statements: int = 12_000
     # Longer rows do not fit the registers of one block.
     most_row: int = 32 * MOST_THREADS
-    most_short_row: int = 2 * MOST_THREADS
+    most_apart_row: int = 8 * MOST_THREADS
+    most_only_row: int = 2 * MOST_THREADS
 
     @property
     def name(self) -> str:
@@ -50,10 +52,15 @@ class Cuda(NamedTuple):
     def function(self, name: str, *arguments: Scalar) -> Scalar:
         return arguments[0].code.apply(name, *arguments)
 
-    def tile_rows(self, team: int, has_adjacent_rows: bool) -> list[int]:
-        if not has_adjacent_rows:
-            return [max(1, BLOCK_THREADS // team)]
-        return [max(n, BLOCK_THREADS // team) for n in (8, 32) if n * team <= MOST_THREADS]
+    def tile_rows(self, team: int) -> int:
+        return max(1, BLOCK_THREADS // team)
+
+    def adjacent_rows(self, team: int, registers: int) -> list[int]:
+        """The largest tile whose registers fit, and one that leaves room for a second block."""
+        threads = min(MOST_THREADS, REGISTERS // min(registers + 1, MOST_THREAD_REGISTERS))
+        most = min(WARP, 1 << max(1, (threads // team).bit_length() - 1))
+        choices = {max(n, self.tile_rows(team)) for n in (most, most // 2)}
+        return [n for n in choices if n > 1 and n * team <= MOST_THREADS]
 
     def widest_run(self, itemsize: int) -> int:
         return cuda_source.widest_run(itemsize)
@@ -76,9 +83,13 @@ class Cuda(NamedTuple):
     def crowding(self, registers: int, threads: int) -> float:
         registers += SPARE_REGISTERS
         most = min(MOST_THREAD_REGISTERS, REGISTERS // threads)
-        if registers > max(3 * most, most + 256):
+        # What does not fit the registers must at least fit the first cache, which is as large.
+        if registers > MOST_SPILLED + most or (registers - most) * threads > 0.8 * REGISTERS:
             raise UnfitError("it would have to keep too much of each row at once")
-        return (1 + max(0, min(registers, most) - 80) / 256) * max(1, registers / most) ** 2
+        held = min(registers, most)
+        # A block that is alone on its multiprocessor cannot load while it computes.
+        alone = 1.25 if 2 * held * threads > REGISTERS else 1
+        return alone * (1 + max(0, held - 80) / 256) * max(1, registers / most) ** 2
 
     def most_blocks(self, tiles: int, threads: int, work: int) -> int:
         return min(tiles, self.multiprocessors * min(16, 2 * MOST_THREADS // threads))

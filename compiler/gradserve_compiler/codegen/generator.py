@@ -30,7 +30,7 @@ class Generator:
         machine, program = self._machine, region.program
         buffers = len(program.inputs) + len(program.outputs)
         _check_words(buffers)
-        thread, _, row_cost, _ = found = tuned(region, machine)
+        thread, _, row_cost, *_ = found = tuned(region, machine)
         _check_words(buffers + len(thread.literals))
         if (source := machine.source(found, buffers)) not in self._binaries:
             self._binaries[source] = self._threads.submit(self._compile, source)

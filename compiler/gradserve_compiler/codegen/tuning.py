@@ -22,7 +22,6 @@ from gradserve_compiler.regions.rows import (
     Link,
     Region,
     UnfitError,
-    are_adjacent,
     body_links,
     is_arange,
 )
@@ -36,6 +35,8 @@ from gradserve_kernels.runtime.lanes import ceil_div
 MOST_ROW_COST = 1 << 25
 # The search starts with about this many elements of an axis for each thread.
 USUAL_RUN = 8
+# One thread is not tried with a row that has a longer axis.
+LONGEST_FOR_ONE = 512
 
 
 class Machine(Protocol):
@@ -54,7 +55,10 @@ class Machine(Protocol):
         """So many threads keep it busy."""
 
     def function(self, name: str, *arguments: Scalar) -> Scalar: ...
-    def tile_rows(self, team: int, has_adjacent_rows: bool) -> list[int]: ...
+    def tile_rows(self, team: int) -> int: ...
+    def adjacent_rows(self, team: int, registers: int) -> list[int]:
+        """The numbers of rows to try in a tile where neighbouring threads have different rows."""
+
     def widest_run(self, itemsize: int) -> int: ...
     def cost(self, scalar: Scalar) -> float: ...
     def access_cost(self, offsets: NDArray[np.int64] | None, itemsize: int) -> float:
@@ -65,12 +69,13 @@ class Machine(Protocol):
 
 
 class Tuned(NamedTuple):
-    """`row_cost` is one thread's for one row."""
+    """`row_cost` is one thread's for one row. With `is_scattered`, a team reads far apart."""
 
     thread: Thread
     code: Ordered
     row_cost: float
     time: float
+    is_scattered: bool
 
 
 class _Lengths(NamedTuple):
@@ -90,14 +95,7 @@ class _Search:
         shapes = list(_spreadable(region.program, region.links, True))
         self._groups = _grouped(shapes)
         self._has_square = any(len(set(shape)) < len(shape) for shape, _ in shapes)
-        tensors = [
-            (x, rows)
-            for each in region.program.equations
-            if (link := region.links.get(each.results[0]))
-            for x, rows in zip(each.operands + each.results, link.rows, strict=True)
-            if rows and x.size > region.count
-        ]
-        self._may_be_adjacent = any(are_adjacent(x, rows) for x, rows in tensors)
+        self._least_apart = region.lengths[-1] if region.lengths else 1
         largest = max(region.program.inputs + region.program.outputs, key=lambda x: x.size)
         self._widest_run = machine.widest_run(largest.dtype.itemsize)
         self._best: Tuned | None = None
@@ -118,10 +116,11 @@ class _Search:
                 last, other = time, team
                 while 2 <= (other := other * 2 if shift > 0 else other // 2) <= most:
                     found = self._time(other, order, prefers_last)
-                    if found > 1.2 * last:
+                    if found > 1.2 * last or (found == math.inf and shift < 0):
                         break
                     last = found
-        self._time(1, (), False)
+        if not self._groups or self._groups[0].members[0] <= LONGEST_FOR_ONE:
+            self._time(1, (), False)
         if self._best is None:
             raise self._error
         return self._best
@@ -134,21 +133,29 @@ class _Search:
         return [each for each in dict.fromkeys(orders) if each]
 
     def _time(self, team: int, order: tuple[_Lengths, ...], prefers_last: bool) -> float:
-        machine, best = self._machine, math.inf
+        machine, most_rows = self._machine, 1 << self._region.count.bit_length() - 1
         spreads = {n: self._spread(each, team) for each in order for n in each.members}
-        most_rows = 1 << self._region.count.bit_length() - 1
-        for is_adjacent in (False, True)[: 1 + (self._may_be_adjacent and team > 1)]:
-            for rows in {min(n, most_rows) for n in machine.tile_rows(team, is_adjacent)}:
-                options = (prefers_last, machine.warp, machine.is_vector)
-                try:
-                    found = self._tried(Tiling(team, rows, is_adjacent, spreads, *options))
-                except UnfitError as error:
-                    self._error = error
-                    continue
-                best = min(best, found.time)
-                if self._best is None or found.time < self._best.time:
-                    self._best = found
-        return best
+
+        def attempt(rows: int, is_adjacent: bool) -> Tuned | None:
+            options = (prefers_last, machine.warp, machine.is_vector)
+            try:
+                found = self._tried(
+                    Tiling(team, min(rows, most_rows), is_adjacent, spreads, *options)
+                )
+            except UnfitError as error:
+                self._error = error
+                return None
+            if self._best is None or found.time < self._best.time:
+                self._best = found
+            return found
+
+        if not (plain := attempt(machine.tile_rows(team), False)):
+            return math.inf
+        # If its threads read far apart, neighbouring rows may lie closer than a row's elements do.
+        is_apart = team > 1 and most_rows > 1 and plain.is_scattered
+        choices = machine.adjacent_rows(team, plain.code.registers) if is_apart else []
+        others = [attempt(rows, True) for rows in choices]
+        return min(each.time for each in (plain, *others) if each)
 
     def _spread(self, lengths: _Lengths, team: int) -> Spread:
         longest = lengths.members[0]
@@ -167,21 +174,23 @@ class _Search:
             most = min(most, best.thread.code.size * min(4, 1 + fewer) + 256)
         thread = write_thread(self._region, tiling, machine.function, most)
         code = ordered(thread.code)
-        once, each_row = _costs(code, tiling, machine)
+        once, each_row, is_scattered = _costs(code, tiling, machine, self._least_apart)
         if each_row > MOST_ROW_COST:
             raise UnfitError("one row of it would run too long to be stopped in time")
         threads = self._region.count * tiling.team * max(1, machine.warp // tiling.threads)
         time = once + each_row * max(1, threads / machine.busy_threads)
-        return Tuned(
-            thread, code, each_row, time * machine.crowding(code.registers, tiling.threads)
-        )
+        time *= machine.crowding(code.registers, tiling.threads)
+        return Tuned(thread, code, each_row, time, is_scattered)
 
 
-def _costs(code: Ordered, tiling: Tiling, machine: Machine) -> tuple[float, float]:
-    """What a thread does once, and what it does for each row."""
+def _costs(
+    code: Ordered, tiling: Tiling, machine: Machine, least_apart: int
+) -> tuple[float, float, bool]:
+    """What a thread does once, what it does for each row, and whether a team reads far apart."""
     patterns, costs = Patterns(tiling.threads), [0.0, 0.0]
     access_costs: dict[object, float] = {}
     vectors: set[object] = set()
+    is_scattered = False
     for each in code.walk():
         cost = machine.cost(each)
         if each.op in ("load", "store"):
@@ -193,9 +202,12 @@ def _costs(code: Ordered, tiling: Tiling, machine: Machine) -> tuple[float, floa
             if (base, itemsize) not in access_costs:
                 offsets = found.offsets[: tiling.warp] if (found := patterns.of(base)) else None
                 access_costs[base, itemsize] = machine.access_cost(offsets, itemsize)
+                if offsets is not None and len(offsets) > 1 and each.scope is not code.top:
+                    # A team whose threads are all of the rows apart reads down a column.
+                    is_scattered |= abs(offsets[1] - offsets[0]) >= least_apart
             cost += access_costs[base, itemsize]
         costs[each.scope is not code.top] += cost * each.scope.turns
-    return costs[0], costs[1]
+    return costs[0], costs[1], is_scattered
 
 
 def vector_width(access: Scalar, widest_run: Callable[[int], int]) -> int:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from gradserve_compiler.transforms import derivatives
 from gradserve_compiler.transforms import vmap as batching
-from gradserve_compiler.transforms.scan import loop
+from gradserve_compiler.transforms.draws import loop_with_draws_first
 from gradserve_compiler.transforms.simplify import forward_writes
 from gradserve_core.checks import check_flag, check_integer
 from gradserve_core.dtypes import TensorType, has_gradient, promote
@@ -112,7 +112,9 @@ def scan(
         return kept, list(outputs[len(carried) :])
 
     first, tables = ([in_dtype(each, each.dtype) for each in given] for given in (init, x))
-    last, stacked = loop(turn, first, tables, min(lengths), check_flag("reverse", reverse))
+    last, stacked = loop_with_draws_first(
+        turn, first, tables, min(lengths), check_flag("reverse", reverse)
+    )
     return last + stacked
 
 

@@ -37,8 +37,12 @@ class Limits(Protocol):
         """The most elements of one tensor in a row."""
 
     @property
-    def most_short_row(self) -> int:
-        """The same, if there is only one row or a row's elements lie apart."""
+    def most_apart_row(self) -> int:
+        """The same, if a row's elements lie apart."""
+
+    @property
+    def most_only_row(self) -> int:
+        """The same, if there is only one row."""
 
     def has(self, function: str, dtype: DType) -> bool: ...
 
@@ -91,8 +95,10 @@ def why_not(equation: Equation, link: Link | None, limits: Limits) -> str:
     for x, rows in pairs:
         if rows is not None:
             sizes.append(size := x.size // row_count(rows))
-            is_short = not rows or are_adjacent(x, rows)
-            if size > (limits.most_short_row if is_short else limits.most_row):
+            # A product's factor is often a transposed view, whose shape says nothing of memory.
+            is_apart = primitive is not DOT and are_adjacent(x, rows)
+            most = limits.most_apart_row if is_apart else limits.most_row
+            if size > (most if rows else limits.most_only_row):
                 return f"its rows would have {size:,} elements, which is too many"
     if primitive is DOT:
         (x, y), count = equation.operands, max(row_count(rows or ()) for rows in link.rows)

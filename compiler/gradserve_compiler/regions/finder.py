@@ -60,7 +60,6 @@ class Finder:
     def with_regions(self, program: Program) -> Program:
         grouper = Grouper(program, self._limits)
         pending, needed = grouper.groups(), set(program.outputs)
-        places = {each.results[0]: place for place, each in enumerate(program.equations)}
         found: list[Equation] = []
 
         def add(equation: Equation) -> None:
@@ -80,7 +79,7 @@ class Finder:
             needed.difference_update(
                 x for e in equations if e.primitive in VIEWS for x in e.results
             )
-            region = _region(grouper, places, Group(equations, family), outputs)
+            region = _region(grouper, Group(equations, family), outputs)
             own = {each.results[0] for each in region.program.equations}
             equations = [each for each in equations if each.results[0] in own]
             try:
@@ -141,9 +140,7 @@ class Finder:
                 self.cuts.append((total, "it combines all rows, and later steps need it for each"))
 
 
-def _region(
-    grouper: Grouper, places: dict[Value, int], group: Group, outputs: Sequence[Value]
-) -> Region:
+def _region(grouper: Grouper, group: Group, outputs: Sequence[Value]) -> Region:
     """What earlier stages computed for the same rows is computed again if that beats reading it."""
     family, own = group.family, {each.results[0] for each in group.equations}
     assert family
@@ -163,7 +160,7 @@ def _region(
                     pending.append(taken.setdefault(maker.results[0], maker))
                 else:
                     inputs[x] = None
-        equations = sorted(taken.values(), key=lambda each: places[each.results[0]])
+        equations = sorted(taken.values(), key=lambda each: grouper.places[each.results[0]])
         read = [
             x for x in inputs if x not in grouper.made or grouper.made[x].results[0] not in taken
         ]

@@ -74,6 +74,7 @@ class Grouper:
         }
         self._graph = Graph(x for x in program.equations if x.results[0] not in self.reasons)
         self._taken = set(self.reasons)
+        self.places = {each.results[0]: place for place, each in enumerate(program.equations)}
         self._loops = sum(each.primitive.has_body for each in program.equations)
         self._trees: dict[Value, tuple[int, frozenset[Value]] | None] = {}
         for equation in program.equations:
@@ -117,7 +118,20 @@ class Grouper:
         # An operand that has only some of the row axes costs a division.
         total = sum(weight(self.made[x]) * (1 - each.is_uneven / 64) for x, each in links.items())
         doublings = max(0, math.log2(seed.size / row_count(rows) / LONG_ROW))
-        return total / (1 + doublings / 48) * (1 if rows else 0.75)
+        return total / (1 + doublings / 48) / (1 + self._waits(links) / 4) * (1 if rows else 0.75)
+
+    def _waits(self, links: Mapping[Value, Link]) -> int:
+        """How many times, up to twice, the rows must wait for a total over all of them."""
+        places = [self.places[x] for x in links]
+        waits, most = dict[Value, int](), 0
+        for equation in self._program.equations[
+            min(places, default=0) : max(places, default=0) + 1
+        ]:
+            own = max([waits.get(x, 0) for x in equation.operands])
+            if found := links.get(equation.results[0]):
+                most, own = max(most, own), own + found.is_total
+            waits.update(dict.fromkeys(equation.results, own))
+        return min(most, 2)
 
     def _admits(self, equation: Equation, found: Link | None) -> bool:
         return equation.results[0] not in self._taken and not why_not(equation, found, self._limits)

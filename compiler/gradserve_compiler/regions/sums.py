@@ -1,14 +1,10 @@
-"""Adds terms before it sums them over rows, so that a loop can run for each row by itself.
-
-The gradient of a parameter that a loop uses is a sum over rows in every turn. Here each row keeps a
-float64 total through the loop, unrolled or not, and those totals are summed once.
-"""
+"""Rearranges sums, so that as much of each as possible lies within a row."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradserve_compiler.regions.admitting import is_large_product
+from gradserve_compiler.regions.admitting import CUMULATIVE, is_large_product
 from gradserve_compiler.transforms.scan import SCAN, Values, loop, parts
 from gradserve_core.dtypes import Shape, TensorType, kind_of
 from gradserve_core.ir import Equation, Program, Value, closed, constant, evaluate
@@ -20,6 +16,8 @@ from gradserve_core.primitives.shape import RESHAPE, reshape
 
 # Outside a scan, sums are joined only where so many are alike that they would crowd the registers.
 LEAST_ALIKE = 12
+# A row that has this many elements is better cut into several.
+LONGEST_UNSPLIT = 2048
 
 
 class _Sum(NamedTuple):
@@ -35,11 +33,37 @@ class _Sum(NamedTuple):
 
 
 def delay_sums(program: Program, most_stacked_bytes: int) -> Program:
-    """`most_stacked_bytes` bounds the terms that a loop stacks in place of their sums."""
+    """The gradient of a parameter that a loop uses is a sum over rows in every turn.
+
+    Here each row keeps a float64 total through the loop, unrolled or not, and those are summed
+    once. `most_stacked_bytes` bounds the terms that a loop stacks in place of their sums.
+    """
     return closed(
         lambda *arguments: _Delayer(program, False, most_stacked_bytes).run(arguments),
         program.inputs,
     )
+
+
+def split_sums(program: Program) -> Program:
+    """Where a sum takes in an axis that is scanned and keeps a long one, that axis goes first.
+
+    The rows of the scan run along the kept axis too, and a row can only do its own part of the sum.
+    """
+    scanned = {
+        (x.results[0].shape, x.params["axis"])
+        for x in program.equations
+        if x.primitive in CUMULATIVE
+    }
+
+    def visit(equation: Equation, operands: Values) -> Sequence[Value]:
+        if equation.primitive is SUM and len(axes := equation.params["axes"]) > 1:
+            (x,), (out,) = operands, equation.results
+            for axis in axes if kind_of(x.dtype) == "f" else ():
+                if (x.shape, axis) in scanned and 1 < out.size > LONGEST_UNSPLIT / x.shape[axis]:
+                    return [convert(SUM(SUM(in_double(x), axes=(axis,)), axes=axes), x.dtype)]
+        return equation.primitive.bind(operands, equation.params)
+
+    return closed(lambda *arguments: evaluate(program, arguments, visit), program.inputs)
 
 
 class _Delayer:
