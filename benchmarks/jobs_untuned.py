@@ -99,10 +99,12 @@ def loudspeaker(shrink):
     frames, length, bands = shrunk(2**16, shrink), 1024, 16
     bins = length // 2 + 1
 
-    def loss(xp, drive, bias, decibels, window, band_shapes, played, recorded):
+    def loss(xp, drive, bias, decibels, window, band_shapes, cosines, sines, played, recorded):
         clipped = xp.tanh(drive * played + bias) - xp.tanh(bias)
         response = 10 ** (decibels @ band_shapes / 20)
-        heard = xp.abs(xp.fft.rfft(clipped * window, axis=-1)) * response
+        # gradserve has no FFT, so every library takes the spectrum by two products.
+        frame = clipped * window
+        heard = xp.hypot(frame @ cosines, frame @ sines) * response
         convergence = xp.sqrt(xp.sum((heard - recorded) ** 2) / xp.sum(recorded**2))
         return convergence + xp.mean((xp.log1p(heard) - xp.log1p(recorded)) ** 2)
 
@@ -111,7 +113,8 @@ def loudspeaker(shrink):
         places = np.linspace(0, bands - 1, bins)
         band_shapes = np.maximum(0, 1 - np.abs(places - np.arange(bands)[:, None]))
         played = draw.normal(frames, length, deviation=0.3)
-        large = [*numbers(np.hanning(length), band_shapes), played]
+        angles = 2 * np.pi * np.outer(np.arange(length), np.arange(bins)) / length
+        large = [*numbers(np.hanning(length), band_shapes, np.cos(angles), np.sin(angles)), played]
         return Arrays(small, [], [*large, draw.uniform(frames, bins, high=8)])
 
     return Job(loss, make, frames)

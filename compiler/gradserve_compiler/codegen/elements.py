@@ -18,6 +18,7 @@ from gradserve_compiler.codegen.monoids import Monoid, State, in_pairs, never_ne
 from gradserve_compiler.codegen.scalars import F4, F8, Scalar, machine_type
 from gradserve_compiler.codegen.teams import Team
 from gradserve_compiler.regions.admitting import CUMULATIVE, REDUCTIONS
+from gradserve_compiler.regions.grouping import work_of
 from gradserve_compiler.regions.rows import is_arange
 from gradserve_core.dtypes import MASK, DType, Shape
 from gradserve_core.ir import Constant, Equation, Program, Value
@@ -30,6 +31,8 @@ from gradserve_core.primitives.running_max import CUMMAX
 
 Reader: TypeAlias = Callable[[Point], Scalar]
 
+# A value with less work than this is as quickly computed again as passed to another thread.
+LEAST_PASSED_ON = 3
 _NEVER_NEGATIVE = ("abs", "exp", "sqrt", "sigmoid")
 _OF_MASKS = ("logical_and", "logical_or", "logical_not")
 
@@ -40,6 +43,23 @@ class Context(NamedTuple):
     team: Team
     function: Callable[..., Scalar]
     literal: Callable[[int, DType], Scalar]
+
+
+def shifted_values(program: Program) -> set[Value]:
+    """The costly values that are read at other places than their own, as in a stencil.
+
+    Each element of one is computed by one thread and passed on, or the work would multiply.
+    """
+    work, found = dict[Value, int](), set[Value]()
+    for equation in program.equations:
+        primitive, operands = equation[:2]
+        if primitive in (index.SLICE, index.UPDATE):
+            moved = operands[primitive is index.UPDATE :]
+            found.update(x for x in moved if work.get(x, 0) >= LEAST_PASSED_ON)
+        if primitive not in CUMULATIVE and not primitive.has_body:
+            total = work_of(equation) + sum(work.get(x, 0) for x in operands)
+            work[equation.results[0]] = min(total, LEAST_PASSED_ON)
+    return found
 
 
 def domain_of(equation: Equation) -> tuple[Shape, Shape]:
@@ -69,6 +89,7 @@ class Elements:
         self._made = {x: (n, e) for n, e in enumerate(program.equations) for x in e.results}
         self._known: dict[tuple[Value, Point], Scalar] = {}
         self._lanes: dict[tuple[Value, Point], Held] = {}
+        self._shifted = shifted_values(program)
         self.is_outermost = False
 
     def equation_of(self, x: Value) -> Equation:
@@ -89,6 +110,8 @@ class Elements:
         step = self._code.step
         if x in self.readers:
             found = self.readers[x](point)
+        elif x in self._shifted and (held := self._team.held_at(point, x.shape)):
+            found = self._team.from_holder(self.at(x, held[0]), *held[1:])
         else:
             found = self.computed(self.equation_of(x), x, point)
         self._code.step, self._known[x, point] = step, found
@@ -207,7 +230,7 @@ class Elements:
             # BLAS does not widen a product's sums either.
             monoid, state = monoids.sums(dtype), (_dot(given, masks),)
         else:
-            if primitive is reduce.SUM and all([never_negative(each) for each in terms]):
+            if primitive is reduce.SUM and all(map(never_negative, terms)):
                 # Such a sum cannot cancel, and overflows only if its result does.
                 monoid = monoids.sums(dtype)
             pairs = zip(terms, masks, strict=True)

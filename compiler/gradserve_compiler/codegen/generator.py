@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from gradserve_compiler.codegen.cpu import Cpu
 from gradserve_compiler.codegen.cuda import Cuda
-from gradserve_compiler.codegen.tuning import tuned
+from gradserve_compiler.codegen.tuning import Budget, tuned
 from gradserve_compiler.regions.grouping import bytes_of
 from gradserve_compiler.regions.rows import Region, UnfitError
 from gradserve_kernels.generated import FIRST_BUFFER, MOST_WORDS, Generated
@@ -19,7 +19,7 @@ class Generator:
     """`regions` has each kernel's region and the size of its team, once the kernel is compiled."""
 
     def __init__(self, machine: Machine, threads: Executor) -> None:
-        self._machine, self._threads = machine, threads
+        self._machine, self._threads, self._budget = machine, threads, Budget()
         self._loaded = threads.submit(machine.load_compiler)
         # The turns of an unrolled loop may give the same source many times.
         self._binaries: dict[str, Future[bytes]] = {}
@@ -30,7 +30,7 @@ class Generator:
         machine, program = self._machine, region.program
         buffers = len(program.inputs) + len(program.outputs)
         _check_words(buffers)
-        thread, _, row_cost, *_ = found = tuned(region, machine)
+        thread, _, row_cost, *_ = found = tuned(region, machine, self._budget)
         _check_words(buffers + len(thread.literals))
         if (source := machine.source(found, buffers)) not in self._binaries:
             self._binaries[source] = self._threads.submit(self._compile, source)

@@ -90,9 +90,7 @@ class Held:
         if found and not found[0].terms:
             number, member, distance = found
             x = self._elements[number.offset]
-            return (
-                team.from_neighbour(x, distance) if member is None else team.from_member(x, member)
-            )
+            return team.from_holder(x, member, distance)
         if found and found[1:] == (None, 0):
             return _load(team, self._array(False), found[0])
         return _load(team, self._array(True), flattened(point, self._layout.shape))
@@ -135,7 +133,7 @@ class Stack:
             raise UnfitError("its loop's results are needed by other threads than made them")
         number, member, distance = found
         x = _load(team, self._array, flattened([turn, number], self._shape))
-        return team.from_neighbour(x, distance) if member is None else team.from_member(x, member)
+        return team.from_holder(x, member, distance)
 
 
 def _position(array: Array, index: Index) -> Index:

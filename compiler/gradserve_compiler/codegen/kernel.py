@@ -28,9 +28,9 @@ class Thread(NamedTuple):
 
 
 def write_thread(
-    region: Region, tiling: Tiling, function: Callable[..., Scalar], most_statements: int
+    region: Region, tiling: Tiling, function: Callable[..., Scalar], code: Code
 ) -> Thread:
-    return _Writer(region, tiling, function, Code(most_statements)).write()
+    return _Writer(region, tiling, function, code).write()
 
 
 class _Writer:
@@ -54,6 +54,13 @@ class _Writer:
         self.is_first_row = row.same_as(0) & self._is_new
         whole = index_of(Variable(row, 0, count - 1))
         self.row = self._team.indexer.unflattened(whole, region.lengths)
+        if len(region.lengths) > 1 and rows > 1 and region.lengths[-1] % rows == 0:
+            # A tile then lies along the last row axis, so its rows are seen to be evenly spaced.
+            tile = index_of(Variable(self._tile, 0, count // rows - 1))
+            *outer, last = self._team.indexer.unflattened(
+                tile, (*region.lengths[:-1], region.lengths[-1] // rows)
+            )
+            self.row = (*outer, flattened([last, index_of(self._team.row)], (1, rows)))
 
     def _literal(self, slot: int, dtype: DType) -> Scalar:
         number = self._literals.setdefault(

@@ -36,7 +36,10 @@ class Pattern(NamedTuple):
 
 
 class Patterns:
-    def __init__(self, threads: int) -> None:
+    """With `is_sample`, they are those of each loop's first turn, which tells more."""
+
+    def __init__(self, threads: int, is_sample: bool = False) -> None:
+        self._is_sample = is_sample
         self._zeros = np.zeros(threads, np.int64)
         self._known: dict[Scalar, Pattern | None] = {}
 
@@ -50,7 +53,7 @@ class Patterns:
         if x.op == "thread":
             return Pattern(np.arange(len(self._zeros)), True)
         if x.op in _UNIFORM:
-            return Pattern(self._zeros, False)
+            return Pattern(self._zeros, self._is_sample and x.op == "counter")
         if x.dtype.kind != "i" or x.is_effect:
             return None
         if x.op == "constant":

@@ -121,11 +121,29 @@ class Team:
             return index.offset % run, None, index.offset // run
         return (index.offset, None, 0) if index.offset // run % self.tiling.team == 0 else None
 
-    def from_member(self, x: Scalar, member: int) -> Scalar:
+    def held_at(self, point: Point, shape: Shape) -> tuple[Point, int | None, int] | None:
+        """The point as its holder asks for it, and the holder. It is None if that is this point."""
+        varying = [axis for axis, each in enumerate(point) if each.varies]
+        axis = varying[0] if varying else self.spread_axis(shape)
+        if axis is None or len(varying) > 1 or shape[axis] not in self.tiling.spreads:
+            return None
+        if not (found := self.holder(point[axis], shape[axis])):
+            return None
+        own = index_of(self.member).scaled(self.tiling.spreads[shape[axis]].run, found[0])
+        held = (
+            *point[:axis],
+            self.indexer.restricted(own, 0, shape[axis] - 1)[1],
+            *point[axis + 1 :],
+        )
+        return None if held == point else (held, *found[1:])
+
+    def from_holder(self, x: Scalar, member: int | None, distance: int) -> Scalar:
+        if member is None:
+            return self._from_neighbour(x, distance)
         source = self.thread + (-self.member.scalar + member) * self.tiling.member_stride
         return self._shuffle(x, source, "index", self._team_reach)
 
-    def from_neighbour(self, x: Scalar, distance: int) -> Scalar:
+    def _from_neighbour(self, x: Scalar, distance: int) -> Scalar:
         """A thread that has no such neighbour gets anything."""
         if not distance:
             return x
@@ -183,7 +201,7 @@ class Team:
         def earlier(distance: int) -> tuple[Scalar, State]:
             exists = member < team - distance if reverse else member >= distance
             apart = distance if reverse else -distance
-            return exists, tuple([self.from_neighbour(x, apart) for x in state])
+            return exists, tuple([self._from_neighbour(x, apart) for x in state])
 
         for distance in distances:
             exists, other = earlier(distance)

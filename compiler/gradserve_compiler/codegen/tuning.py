@@ -5,19 +5,21 @@ Nothing is timed, so a program always becomes the same kernels and its bits repe
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_compiler.codegen.elements import domain_of
+from gradserve_compiler.codegen.elements import domain_of, shifted_values
 from gradserve_compiler.codegen.held import RowPart
 from gradserve_compiler.codegen.kernel import Thread, write_thread
 from gradserve_compiler.codegen.ordering import Ordered, ordered
 from gradserve_compiler.codegen.patterns import Patterns
-from gradserve_compiler.codegen.scalars import Scalar
+from gradserve_compiler.codegen.scalars import Code, Scalar
 from gradserve_compiler.codegen.teams import Spread, Tiling
 from gradserve_compiler.regions.admitting import CUMULATIVE, REDUCTIONS
+from gradserve_compiler.regions.grouping import work_of
 from gradserve_compiler.regions.rows import (
     Link,
     Region,
@@ -27,6 +29,7 @@ from gradserve_compiler.regions.rows import (
 )
 from gradserve_core.dtypes import Shape
 from gradserve_core.ir import Equation, Program, Value
+from gradserve_core.primitives.index import SLICE
 from gradserve_core.primitives.reduce import REDUCTION_VJP
 from gradserve_kernels.runtime.cuda.launch import power_of_two_above, round_up
 from gradserve_kernels.runtime.lanes import ceil_div
@@ -35,6 +38,8 @@ from gradserve_kernels.runtime.lanes import ceil_div
 MOST_ROW_COST = 1 << 25
 # The search starts with about this many elements of an axis for each thread.
 USUAL_RUN = 8
+# A search ends after so many orders have failed, or once it has a tiling and this many statements.
+MOST_FAILED_STARTS, MOST_SEARCHED = 3, 50_000
 # One thread is not tried with a row that has a longer axis.
 LONGEST_FOR_ONE = 512
 
@@ -85,13 +90,20 @@ class _Lengths(NamedTuple):
     is_scanned: bool
 
 
-def tuned(region: Region, machine: Machine) -> Tuned:
-    return _Search(region, machine).best()
+@dataclass
+class Budget:
+    """What is left for all the searches of one program. This many take about ten seconds."""
+
+    statements: int = 300_000
+
+
+def tuned(region: Region, machine: Machine, budget: Budget) -> Tuned:
+    return _Search(region, machine, budget).best()
 
 
 class _Search:
-    def __init__(self, region: Region, machine: Machine) -> None:
-        self._region, self._machine = region, machine
+    def __init__(self, region: Region, machine: Machine, budget: Budget) -> None:
+        self._region, self._machine, self._budget = region, machine, budget
         shapes = list(_spreadable(region.program, region.links, True))
         self._groups = _grouped(shapes)
         self._has_square = any(len(set(shape)) < len(shape) for shape, _ in shapes)
@@ -99,12 +111,17 @@ class _Search:
         largest = max(region.program.inputs + region.program.outputs, key=lambda x: x.size)
         self._widest_run = machine.widest_run(largest.dtype.itemsize)
         self._best: Tuned | None = None
+        self._enough = budget.statements - MOST_SEARCHED
         self._error = UnfitError("a row of it is too long")
 
     def best(self) -> Tuned:
         """First finds which axes to spread, and then tries larger and smaller teams."""
+        if _least_statements(self._region, self._machine) > self._machine.most_statements:
+            raise UnfitError("one kernel for all of it would be too long")
         starts = []
         for order in self._orders():
+            if len(starts) >= MOST_FAILED_STARTS and not self._best:
+                break
             usual = power_of_two_above(ceil_div(order[0].members[0], USUAL_RUN))
             team = max(2, min(usual, self._machine.most_team))
             for prefers_last in (False, True)[: 1 + self._has_square]:
@@ -169,10 +186,16 @@ class _Search:
     def _tried(self, tiling: Tiling) -> Tuned:
         machine, most = self._machine, self._machine.most_statements
         if best := self._best:
+            if self._budget.statements < self._enough:
+                raise UnfitError("the search has taken long enough")
             # Code that is far longer for each row than the best so far is given up early.
             fewer = max(1, best.thread.tiling.team // tiling.team)
             most = min(most, best.thread.code.size * min(4, 1 + fewer) + 256)
-        thread = write_thread(self._region, tiling, machine.function, most)
+        written = Code(min(most, self._budget.statements))
+        try:
+            thread = write_thread(self._region, tiling, machine.function, written)
+        finally:
+            self._budget.statements -= written.size
         code = ordered(thread.code)
         once, each_row, is_scattered = _costs(code, tiling, machine, self._least_apart)
         if each_row > MOST_ROW_COST:
@@ -183,11 +206,18 @@ class _Search:
         return Tuned(thread, code, each_row, time, is_scattered)
 
 
+def _least_statements(region: Region, machine: Machine) -> int:
+    """A quick estimate, which spares a search that could only fail."""
+    working = (x for x in region.program.equations if not x.primitive.has_body and work_of(x))
+    sizes = [(work_of(x), x.results[0].size // region.count) for x in working]
+    return sum(min(4, work) * ceil_div(size, machine.most_team) for work, size in sizes)
+
+
 def _costs(
     code: Ordered, tiling: Tiling, machine: Machine, least_apart: int
 ) -> tuple[float, float, bool]:
     """What a thread does once, what it does for each row, and whether a team reads far apart."""
-    patterns, costs = Patterns(tiling.threads), [0.0, 0.0]
+    patterns, costs = Patterns(tiling.threads, not tiling.is_vector), [0.0, 0.0]
     access_costs: dict[object, float] = {}
     vectors: set[object] = set()
     is_scattered = False
@@ -221,8 +251,9 @@ def vector_width(access: Scalar, widest_run: Callable[[int], int]) -> int:
 def _spreadable(
     program: Program, links: Mapping[Value, Link], is_outermost: bool
 ) -> Iterator[tuple[Shape, bool]]:
-    """The shapes that a thread goes through, and whether they are scanned."""
+    """The shapes that a thread goes through, and whether neighbouring elements meet."""
     outputs = set(program.outputs if is_outermost else ())
+    shifted = shifted_values(program) | set(() if is_outermost else program.inputs)
     for equation in program.equations:
         primitive, operands, params, results, _ = equation
         link = links.get(results[0]) or Link((None,) * (len(operands) + len(results)))
@@ -234,6 +265,12 @@ def _spreadable(
             yield tuple(whole[axis] for axis in axes if whole[axis] > 1), False
         elif primitive in CUMULATIVE and not is_arange(equation):
             yield (results[0].shape[params["axis"]],), True
+        elif primitive is SLICE and operands[0] in shifted and link.rows[0] is not None:
+            pairs = zip(params["window"], operands[0].shape, strict=True)
+            cut = [
+                (n, len(x)) for x, n in pairs if isinstance(x, range) and n > len(x) >= 3 * n / 4
+            ]
+            yield from (((length,), True) for pair in cut for length in pair)
         elif primitive.has_body:
             yield from _spreadable(params["body"], body_links(equation, link), False)
         for place, (x, rows) in enumerate(zip(results, link.rows[len(operands) :], strict=True)):

@@ -139,6 +139,12 @@ def multiply_power(x: Scalar, base: Scalar, exponent: Scalar) -> Scalar:
     return is_plain.select(x * factor, x * apply("copysign", half, factor) * half)
 
 
+def direction_cosine(x: Scalar, y: Scalar) -> Scalar:
+    size = x.code.apply("maximum", abs(x), abs(y))
+    x, y = (abs(each).same_as(size).select(sign(each), each / size) for each in (x, y))
+    return size.same_as(0).select(0, x / x.code.apply("sqrt", x * x + y * y))
+
+
 def binary_exponent(x: Scalar) -> Scalar:
     return ((abs(x) > 0) & (abs(x) < math.inf)).select(_split(abs(x), 0.5)[1], 0)
 
@@ -168,6 +174,7 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     for each in (
         *(exp, expm1, log, log1p, tanh, sigmoid, sigmoid_derivative, logaddexp, sign),
         *(multiply_ratio, multiply_power, binary_exponent, times_two_to, random_normal),
+        direction_cosine,
     )
 }
 FUNCTIONS |= {
@@ -175,6 +182,7 @@ FUNCTIONS |= {
     "log10": lambda x: (log(x.to(F8)) / math.log(10)).to(x.dtype),
     "clip_below": lambda x, y: x.code.apply("maximum", x, y),
     "clip_above": lambda x, y: x.code.apply("minimum", x, y),
+    "ndtr": lambda x: (x.code.apply("erfc", x.to(F8) * -math.sqrt(0.5)) * 0.5).to(x.dtype),
     "one_minus_square": lambda x: (-x + 1) * (x + 1),
     "random_uniform": lambda *given: _fractions(0, *given)[0],
     "invert": lambda x: x ^ -1,

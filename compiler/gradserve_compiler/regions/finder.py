@@ -142,27 +142,22 @@ class Finder:
 
 def _region(grouper: Grouper, group: Group, outputs: Sequence[Value]) -> Region:
     """What earlier stages computed for the same rows is computed again if that beats reading it."""
-    family, own = group.family, {each.results[0] for each in group.equations}
+    family = group.family
     assert family
 
     def closure(repeats: bool) -> tuple[float, Region]:
-        taken = {(maker := grouper.made[x]).results[0]: maker for x in outputs}
-        inputs, pending = dict[Value, None](), list(taken.values())
-        while pending:
-            is_linked = (equation := pending.pop()).results[0] in family.links
-            for place, x in enumerate(equation.operands):
-                if isinstance(x, Constant) or (
-                    (maker := grouper.made.get(x)) and maker.results[0] in taken
-                ):
-                    continue
-                is_row = repeats and is_linked and grouper.is_fusible(family, equation, place)
-                if maker and (maker.results[0] in own or is_row or grouper.is_cheap(x)):
-                    pending.append(taken.setdefault(maker.results[0], maker))
-                else:
-                    inputs[x] = None
+        stored: dict[Value, None] = {}
+        while True:
+            known, taken = len(stored), _taken(grouper, group, outputs, repeats, stored)
+            # A tensor that must be read anyway is not also computed, so this may take turns.
+            if not any(grouper.made[x].results[0] in taken for x in [*stored][known:]):
+                break
         equations = sorted(taken.values(), key=lambda each: grouper.places[each.results[0]])
+        made = {x for each in equations for x in each.results}
         read = [
-            x for x in inputs if x not in grouper.made or grouper.made[x].results[0] not in taken
+            x
+            for x in dict.fromkeys(x for each in equations for x in each.operands)
+            if x not in made and not isinstance(x, Constant)
         ]
         # A tensor that an earlier stage has to store for this one is moved twice.
         moved = sum(bytes_of(x) * (1 + _is_in(grouper.made.get(x), family)) for x in read)
@@ -171,6 +166,31 @@ def _region(grouper: Grouper, group: Group, outputs: Sequence[Value]) -> Region:
         return moved + work / WORK_PER_BYTE, Region(program, family.lengths, family.links)
 
     return min(map(closure, (False, True)), key=lambda each: each[0])[1]
+
+
+def _taken(
+    grouper: Grouper,
+    group: Group,
+    outputs: Sequence[Value],
+    repeats: bool,
+    stored: dict[Value, None],
+) -> dict[Value, Equation]:
+    """The equations that lead to the outputs, by their first results. It adds to `stored`."""
+    family, own = group.family, {each.results[0] for each in group.equations}
+    assert family
+    taken = {(maker := grouper.made[x]).results[0]: maker for x in outputs}
+    pending = list(taken.values())
+    while pending:
+        is_linked = (equation := pending.pop()).results[0] in family.links
+        for place, x in enumerate(equation.operands):
+            if x in stored or not (maker := grouper.made.get(x)):
+                continue
+            is_row = repeats and is_linked and grouper.is_fusible(family, equation, place)
+            if not (maker.results[0] in own or is_row or grouper.is_cheap(x)):
+                stored[x] = None
+            elif maker.results[0] not in taken:
+                pending.append(taken.setdefault(maker.results[0], maker))
+    return taken
 
 
 def _is_in(equation: Equation | None, family: Family) -> bool:

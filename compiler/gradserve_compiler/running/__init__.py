@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 from gradserve_core.dtypes import DType, Shape, Tensor, TensorType
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.runtime.job import GRANULE, Array, Culprit, Job, implementation
+from gradserve_kernels.runtime.job import (
+    GRANULE,
+    REPLAY_SCRATCH,
+    Array,
+    Culprit,
+    Job,
+    implementation,
+)
 
 # A spec with its launch plan takes as much memory as this many calls that share one.
 CALLS_PER_SPEC = 4
@@ -184,7 +191,11 @@ def job(
     literals: Sequence[float],
     tensors: Mapping[str, Tensor],
     heaviest_step: Culprit | None = None,
+    recordings: dict[object, Any] | None = None,
 ) -> Job:
     inputs = {name: tensor for name, tensor in tensors.items() if name in schedule.inputs}
-    costs = (schedule.peak_bytes, schedule.work, schedule.kernel_runs, heaviest_step)
+    scratch = schedule.peak_bytes
+    if recordings is not None:
+        scratch = REPLAY_SCRATCH * (scratch + 8 * GRANULE)
+    costs = (scratch, schedule.work, schedule.kernel_runs, heaviest_step, recordings)
     return Job(__name__, Bound(schedule, literals), inputs, schedule.outputs, *costs)

@@ -3,12 +3,12 @@
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
@@ -42,6 +42,8 @@ BUS_BYTES_PER_SECOND = 64e9
 PHASES = ("upload", "compute", "download")
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
+Result = TypeVar("Result")
+
 
 class Gpu:
     backend = "cuda"
@@ -58,6 +60,8 @@ class Gpu:
         self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * self.multiprocessors
         self._idle_streams: dict[int, list[tuple[Any, Staging]]] = {0: [], HIGH_PRIORITY: []}
         self._pool, self._room = cupy.get_default_memory_pool(), 0
+        # The pool's limit was last set for this much room.
+        self._limited_to = 0
         self._spares = Spares()
         # The lock is reentrant because a finalizer takes it, and may run on a thread that holds it.
         self._counting = threading.RLock()
@@ -69,19 +73,21 @@ class Gpu:
         return outputs
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        with self._own_stream() as staging:
-            if job.recordings is not None:
-                with suppress(cupy.cuda.memory.OutOfMemoryError):
-                    if phases := replayed(job, outputs, staging):
-                        return phases
-            if Staging.holds(job, outputs):
-                return staging.run(job, outputs)
-            with suppress(cupy.cuda.memory.OutOfMemoryError):
-                return _round_trip(job, outputs, staging.events)
-            # The first try may have split cached blocks, which cannot be freed while in use. Its
-            # tensors are gone now, so free the cache and try again.
-            self._pool.free_all_blocks()
+        return self._on_own_stream(self._run_on_stream, job, outputs)
+
+    def _run_on_stream(
+        self, staging: Staging, job: Job, outputs: Mapping[str, Array]
+    ) -> dict[str, float]:
+        if job.recordings is not None and (phases := replayed(job, outputs, staging)):
+            return phases
+        if Staging.holds(job, outputs):
+            return staging.run(job, outputs)
+        with suppress(cupy.cuda.memory.OutOfMemoryError):
             return _round_trip(job, outputs, staging.events)
+        # The first try may have split cached blocks, which cannot be freed while in use. Its
+        # tensors are gone now, so free the cache and try again.
+        self._pool.free_all_blocks()
+        return _round_trip(job, outputs, staging.events)
 
     def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
         tensors = [*uploads, *job.outputs.values()]
@@ -95,12 +101,13 @@ class Gpu:
         size = math.prod(shape) * dtype.itemsize
         self._count_resident(size)
         try:
-            with self._selected():
-                if (memory := self._spares.take(size)) is None:
+            if (memory := self._spares.take(size)) is None:
+                with self._selected():
+                    self._limit_pool()
                     if self._pool.total_bytes() > self._pool.get_limit():
                         self._pool.free_all_blocks()
                     memory = cupy.cuda.Memory(size)
-                array = cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+            array = cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
         except BaseException:
             self._count_resident(-size)
             raise
@@ -113,32 +120,34 @@ class Gpu:
 
     def copy(self, source: Array, target: Array) -> float:
         start = perf_counter()
-        with self._own_stream():
-            try:
-                transfer(_address(target), _address(source), target.nbytes)
-            finally:
-                synchronize()
+        self._on_own_stream(lambda staging: _copy(source, target))
         return perf_counter() - start
 
-    @contextmanager
-    def _own_stream(self) -> Iterator[Staging]:
-        """Makes a stream current that no other job is using, so that copies and kernels overlap.
+    def _on_own_stream(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """Calls `work` with a stream that no other job is using, so copies and kernels overlap.
 
-        The most recently used stream is taken first, since the pool caches memory per stream.
+        `work` gets the stream's staging first. The most recently used stream is taken, since the
+        pool caches memory per stream. `_selected` would take a twentieth of a small call.
         """
         current = supervisor.get()
         priority = HIGH_PRIORITY if current and current.is_small else 0
-        with self._selected():
-            try:
-                stream, staging = self._idle_streams[priority].pop()
-            except IndexError:
-                stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
-                staging = Staging(self.index)
-            try:
-                with stream:
-                    yield staging
-            finally:
-                self._idle_streams[priority].append((stream, staging))
+        try:
+            with cupy.cuda.Device(self.index):
+                if self._limited_to != self._room:
+                    self._limit_pool()
+                try:
+                    stream, staging = self._idle_streams[priority].pop()
+                except IndexError:
+                    stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+                    staging = Staging(self.index)
+                try:
+                    with stream:
+                        return work(staging, *arguments)
+                finally:
+                    self._idle_streams[priority].append((stream, staging))
+        except RuntimeError as error:
+            self._raise_cause(error)
+            raise
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         def compile_one(kernel: Kernel) -> None:
@@ -163,13 +172,19 @@ class Gpu:
 
     def limit_memory(self, size: int) -> None:
         self._room = size
-        self._count_resident(0)
+        with self._selected():
+            self._limit_pool()
 
     def _count_resident(self, size: int) -> None:
-        """Counts `size` more resident bytes, and limits the pool to the memory that is left."""
-        with self._counting, cupy.cuda.Device(self.index):
+        """The pool's limit follows when a job starts. In a training loop it then never changes."""
+        with self._counting:
             self._room -= size
-            self._pool.set_limit(max(0, self._room) + POOL_SLACK)
+
+    def _limit_pool(self) -> None:
+        with self._counting:
+            room = self._room
+            self._pool.set_limit(max(0, room) + POOL_SLACK)
+            self._limited_to = room
 
     def held_memory(self) -> int:
         with self._selected():
@@ -193,17 +208,17 @@ class Gpu:
         try:
             with cupy.cuda.Device(self.index):
                 yield
-        except _CUDA_ERRORS as error:
-            if error.status == OUT_OF_MEMORY:
-                raise MemoryError(str(error)) from error
-            self.check()
-            raise
         except RuntimeError as error:
-            # The libraries report a failed GPU or a lack of memory with their own errors.
-            self.check()
-            if is_out_of_memory(error):
-                raise MemoryError(str(error)) from error
+            self._raise_cause(error)
             raise
+
+    def _raise_cause(self, error: Any) -> None:
+        """Raises if CUDA's error, or a library's own, means a failed GPU or a lack of memory."""
+        if isinstance(error, _CUDA_ERRORS) and error.status == OUT_OF_MEMORY:
+            raise MemoryError(str(error)) from error
+        self.check()
+        if is_out_of_memory(error):
+            raise MemoryError(str(error)) from error
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
@@ -232,6 +247,13 @@ def _round_trip(job: Job, outputs: Mapping[str, Array], events: Sequence[Any]) -
         synchronize()
     intervals = zip(PHASES, pairwise(events), strict=True)
     return {phase: cupy.cuda.get_elapsed_time(*ends) / 1000 for phase, ends in intervals}
+
+
+def _copy(source: Array, target: Array) -> None:
+    try:
+        transfer(_address(target), _address(source), target.nbytes)
+    finally:
+        synchronize()
 
 
 def _address(array: Array) -> Any:

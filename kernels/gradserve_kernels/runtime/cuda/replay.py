@@ -19,6 +19,10 @@ from gradserve_kernels.runtime.cuda.staging import STAGED_BYTES, Staging
 from gradserve_kernels.runtime.job import GRANULE, REPLAY_SCRATCH, Array, Job
 
 MOST_RECORDINGS = 16
+# A job with this little work and data uses its tensors where they are staged, in pinned memory.
+# Two copies would take longer than its kernels.
+IN_PLACE_WORK, IN_PLACE_BYTES = 1 << 18, 16 * 1024
+IN_PLACE_SIDES = (0, 1)
 
 
 class _Recording:
@@ -52,19 +56,21 @@ class _Recording:
         self._segments: list[Segment] = []
 
     def record(self, job: Job, tensors: Sequence[Array], address: int) -> None:
-        arrays = [
-            array_at(address + self._offsets[n], x.shape, x.dtype) if n in self._offsets else x
-            for n, x in enumerate(tensors)
-        ]
+        pinned, (middle, end) = self._pinned.ptr, self._ends
+        sides = IN_PLACE_SIDES if job.work <= IN_PLACE_WORK and end <= IN_PLACE_BYTES else ()
+        in_place = {n for side in sides for n, _ in self._staged[side]}
+        arrays = list(tensors)
+        for n, offset in self._offsets.items():
+            start = pinned if n in in_place else address
+            arrays[n] = array_at(start + offset, tensors[n].shape, tensors[n].dtype)
         inputs = dict(zip(job.inputs, arrays, strict=False))
         outputs = dict(zip(job.outputs, arrays[len(inputs) :], strict=True))
-        pinned, (middle, end) = self._pinned.ptr, self._ends
         with recording(address + self.size - self._scratch, self._scratch) as recorder:
-            if middle:
+            if middle and 0 not in sides:
                 recorder.capture(0)
                 transfer(address, pinned, middle)
             job.run("cuda", inputs, outputs)
-            if end > middle:
+            if end > middle and 1 not in sides:
                 recorder.capture(0)
                 transfer(pinned + middle, address + middle, end - middle)
         self._segments, self.address = recorder.segments, address
@@ -103,17 +109,21 @@ def replayed(job: Job, outputs: Mapping[str, Array], staging: Staging) -> dict[s
     tensors = [*job.inputs.values(), *[outputs[name] for name in job.outputs]]
     key = (staging, *[None if type(x) is np.ndarray else x.data.ptr for x in tensors])
     # It goes back in as the newest. Other threads have other streams, and so other keys.
-    found = recordings.pop(key, None) or _Recording(job, tensors, staging)
+    if (found := recordings.pop(key, None)) is None:
+        found = _Recording(job, tensors, staging)
+        for old in list(recordings)[: 1 - MOST_RECORDINGS]:
+            recordings.pop(old, None)
     recordings[key] = found
-    for old in list(recordings)[:-MOST_RECORDINGS]:
-        recordings.pop(old, None)
-    block = cupy.cuda.alloc(found.size)
-    is_repeated, found.last_address = found.last_address == block.ptr, block.ptr
-    if found.address != block.ptr:
-        if not (is_repeated and found.fits):
-            return None
-        # This stays false if the gaps between the buffers turn out to overflow the block.
-        found.fits = False
-        found.record(job, tensors, block.ptr)
-        found.fits = True
-    return found.replay(tensors)
+    try:
+        block = cupy.cuda.alloc(found.size)
+        is_repeated, found.last_address = found.last_address == block.ptr, block.ptr
+        if found.address != block.ptr:
+            if not (is_repeated and found.fits):
+                return None
+            # This stays false if the gaps between the buffers turn out to overflow the block.
+            found.fits = False
+            found.record(job, tensors, block.ptr)
+            found.fits = True
+        return found.replay(tensors)
+    except cupy.cuda.memory.OutOfMemoryError:
+        return None

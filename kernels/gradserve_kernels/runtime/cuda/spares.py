@@ -14,6 +14,7 @@ class Spares:
     def __init__(self) -> None:
         # The oldest comes first. The lock is reentrant, since a finalizer may call `add` anywhere.
         self._kept: dict[int, Any] = {}
+        self._addresses_by_size: dict[int, set[int]] = {}
         self._bytes, self._lock = 0, threading.RLock()
 
     def add(self, memory: Any) -> None:
@@ -21,6 +22,7 @@ class Spares:
             return
         with self._lock:
             self._kept[memory.ptr] = memory
+            self._addresses_by_size.setdefault(memory.size, set()).add(memory.ptr)
             self._bytes += memory.size
             while len(self._kept) > MOST_SPARES or self._bytes > MOST_BYTES:
                 self._remove(next(iter(self._kept)))
@@ -28,7 +30,7 @@ class Spares:
     def take(self, size: int) -> Any:
         """Returns the one at the lowest address, so that a loop's addresses repeat, or None."""
         with self._lock:
-            fitting = [at for at, memory in self._kept.copy().items() if memory.size == size]
+            fitting = self._addresses_by_size.get(size)
             return self._remove(min(fitting)) if fitting else None
 
     def clear(self) -> None:
@@ -39,4 +41,7 @@ class Spares:
     def _remove(self, address: int) -> Any:
         if (memory := self._kept.pop(address, None)) is not None:
             self._bytes -= memory.size
+            (fitting := self._addresses_by_size[memory.size]).remove(address)
+            if not fitting:
+                del self._addresses_by_size[memory.size]
         return memory
