@@ -18,10 +18,14 @@ class Handle(Findable, Symbolic):
     holds its client's API key.
     """
 
+    ref: str
+    _perform: Callable[[Call], Any]
+    _session: str
+
     def __init__(self, perform: Callable[[Call], Any], session: str, described: Any) -> None:
         super().__init__(tuple(described["shape"]), SPELLINGS[described["dtype"]])
-        self._perform, self._session = perform, session
-        self.ref: str = described["ref"]
+        # A training step makes many handles, and `Symbolic` checks each plain assignment.
+        vars(self).update(_perform=perform, _session=session, ref=described["ref"])
 
     def numpy(self) -> Any:
         """Downloads the tensor as a NumPy array."""

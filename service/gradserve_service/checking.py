@@ -15,11 +15,14 @@ from gradserve_kernels.runtime.job import Array, Culprit, Job, Op, total_bytes
 from gradserve_service.codec.decoding import RequestDecoder, decode_shallow
 from gradserve_service.codec.encodings import Encoding
 from gradserve_service.codec.fields import FieldReader
+from gradserve_service.codec.plain_calls import read_plain_inputs
 from gradserve_service.service import Service
 from gradserve_service.store.tensors import Lease
 
 # These are the least times that Python takes to start a kernel and to read one number of a list.
 SECONDS_PER_KERNEL, SECONDS_PER_NUMBER = 2e-6, 2e-8
+# Allocating more than this for resident tensors can take any time.
+QUICKLY_KEPT_BYTES = 16 * 2**20
 
 
 class CheckedRequest(NamedTuple):
@@ -40,7 +43,7 @@ class CheckedRequest(NamedTuple):
     # This puts the named outputs into the layout of the route's reply.
     arrange: Callable[[dict[str, Any]], object]
     # Requests with equal timing keys take equally long. The key is None if the request may
-    # allocate, which can take any time.
+    # allocate much, which can take any time.
     timing_key: int | None = None
     heaviest_step: Culprit | None = None
     # These refs are freed once the request has succeeded.
@@ -118,7 +121,10 @@ class RequestChecker:
         return reader, options, tensors
 
     def _inputs(self, reader: FieldReader, raw: Raw) -> dict[str, Array]:
-        given = reader.entries("inputs", raw, TENSORS_PER_STEP * self._settings.max_steps)
+        most = TENSORS_PER_STEP * self._settings.max_steps
+        if (plain := read_plain_inputs(raw, reader.encoding, most, reader.find)) is not None:
+            return plain
+        given = reader.entries("inputs", raw, most)
         arrays = reader.tensors({f"inputs.{name}": each for name, each in given.items()})
         return dict(zip(given, (arrays[f"inputs.{name}"] for name in given), strict=True))
 
@@ -140,8 +146,10 @@ class RequestChecker:
         uploads = [a for a in job.inputs.values() if id(a) not in reader.resident_ids]
         size, seconds = self._job_costs(job, uploads, kept)
         seconds += reader.unread_numbers * SECONDS_PER_NUMBER
-        is_timed = not (kept or reader.unread_numbers)
-        timing_key = hash((job.family, job.spec, size, *job.outputs.values())) if is_timed else None
+        kept_bytes = total_bytes([job.outputs[name] for name in kept])
+        is_timed = kept_bytes <= QUICKLY_KEPT_BYTES and not reader.unread_numbers
+        kind = job.family, job.spec, size, kept_bytes, *job.outputs.values()
+        timing_key = hash(kind) if is_timed else None
         costs = size, reader.decoded_bytes, seconds
         run = self._runner(job, reader)
         return CheckedRequest(

@@ -174,7 +174,7 @@ class Pipeline:
         # A job may run on the event loop only if it is alone. The device then answers at once, and
         # no other claim can be in the way.
         is_alone = service.admission.in_flight == 1 and service.lifecycle.is_warm
-        if is_alone and service.executor.is_brief(runnable):
+        if is_alone and service.executor.is_brief(request.timing_key):
             service.admission.assign(claim, total)
             if (done := service.executor.run_on_loop(runnable)) is not None:
                 return done

@@ -138,8 +138,8 @@ class ProgramChecker(RequestChecker):
         else:
             reader = self._reader(received)
             tensors, uploads, keep, donated = self._read_call(body, reader, program.inputs)
-        for ref in donated:
-            lease.use(ref, "donate")
+        if donated:
+            lease.use_all(donated, "donate")
         job = program.prepared.job({**tensors, **program.constants})
         # The CPU copies a tensor that is not aligned, so that changes what a call must claim.
         way = (keep, *uploads, *[tensors[field].flags.aligned for field in uploads])

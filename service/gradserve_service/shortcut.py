@@ -9,7 +9,8 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 from gradserve.http.wire import PROTOCOL
 from gradserve_compiler.planner import NotPlannedError
@@ -27,6 +28,7 @@ from gradserve_service.logs import log
 from gradserve_service.metrics import Metrics
 from gradserve_service.program_checks import ProgramChecker
 from gradserve_service.service import Service
+from gradserve_service.store.receipts import Receipt
 from gradserve_service.store.tensors import Lease
 
 # The reply is written as a copy and with no claim, so with its body it may take only this much.
@@ -45,6 +47,16 @@ _REPLY_HEAD = (
 )
 _MSGPACK = Msgpack()
 _DECLINED = (GradserveError, MemoryError, NotPlannedError)
+# Requests that look like a long one are declined unread for this long.
+PRESUMED_SECONDS = 1
+
+
+class _Long(NamedTuple):
+    """A request that was declined for its job's time. `looks` has its path and its size."""
+
+    looks: tuple[str, int]
+    timing_key: int | None
+    when: float
 
 
 class Shortcut:
@@ -61,6 +73,8 @@ class Shortcut:
         self._keys, self._metrics = Keys(service.settings.api_keys), metrics
         # These keys have had their try in this pass of the event loop. See `LoopTurns`.
         self._served = set[int]()
+        # This has each key's last long request, so that a loop of those is not checked twice.
+        self._long: dict[int, _Long] = {}
 
     def answer(self, data: memoryview, client: object, write: Callable[[bytes], None]) -> bool:
         """Returns whether the data was one whole request, and its reply has been written."""
@@ -90,20 +104,31 @@ class Shortcut:
             key = exchange.key = self._keys.identify((authorization or b"").decode())
         except UnauthorizedError:
             return False
-        if key in self._served:
+        if key in self._served or self._seems_long(key, (path, size)):
             return False
         self._served.add(key)
         with Lease(service.store, key) as lease:
-            if parts := self._reply_if_usual(check, body, exchange, lease):
-                reply, timing = b"".join(parts), exchange.start_reply(200)
-                exchange.sent = size = len(reply)
-                write(_REPLY_HEAD % (size, request_id, timing, PROTOCOL, request_id, reply))
+            if done := self._reply_if_usual(check, body, exchange, lease):
+                reply, receipt = done
+                exchange.sent, timing = len(reply), exchange.start_reply(200)
+                try:
+                    write(
+                        _REPLY_HEAD % (len(reply), request_id, timing, PROTOCOL, request_id, reply)
+                    )
+                finally:
+                    service.receipts.keep(exchange, receipt)
         asyncio.get_running_loop().call_soon(self._finish, exchange, lease.donated)
-        return bool(parts)
+        return bool(done)
+
+    def _seems_long(self, key: int, looks: tuple[str, int]) -> bool:
+        if (last := self._long.get(key)) is None or last.looks != looks:
+            return False
+        is_recent = monotonic() - last.when < PRESUMED_SECONDS
+        return is_recent and not self._service.executor.is_brief(last.timing_key)
 
     def _reply_if_usual(
         self, check: Check, body: memoryview, exchange: Exchange, lease: Lease
-    ) -> list[Any] | None:
+    ) -> tuple[bytes, Receipt] | None:
         try:
             return self._reply(check, body, exchange, lease)
         except Exception as error:
@@ -116,14 +141,14 @@ class Shortcut:
 
     def _reply(
         self, check: Check, body: memoryview, exchange: Exchange, lease: Lease
-    ) -> list[Any] | None:
+    ) -> tuple[bytes, Receipt] | None:
         service, key, encoding = self._service, lease.key, _MSGPACK
         if not encoding.is_light(body):
             return None
         request = check(Received(body, encoding, lease, False))
-        run = partial(stages.run, service, request, encoding, exchange)
-        runnable = Runnable(run, key, request.timing_key, request.least_seconds)
-        if not service.executor.is_brief(runnable):
+        if not service.executor.is_brief(request.timing_key):
+            looks = exchange.scope["path"], len(body)
+            self._long[key] = _Long(looks, request.timing_key, monotonic())
             return None
         if (receipt := service.receipts.first_of(exchange, body)) is None:
             return None
@@ -133,11 +158,11 @@ class Shortcut:
         if total.host > MOST_HOST_BYTES:
             return None
         service.admission.note_peak(total)
+        run = partial(stages.run, service, request, encoding, exchange)
+        runnable = Runnable(run, key, request.timing_key, request.least_seconds)
         if (done := service.executor.run_on_loop(runnable)) is None:
             return None
-        parts = stages.commit(service, request, done, encoding, lease, receipt)
-        service.receipts.keep(exchange, receipt)
-        return parts
+        return b"".join(stages.commit(service, request, done, encoding, lease, receipt)), receipt
 
     def _finish(self, exchange: Exchange, donated: list[Any]) -> None:
         self._served.discard(exchange.key)

@@ -12,6 +12,7 @@ import pytest
 
 import gradserve
 from gradserve import AsyncClient, Client, Handle, InvalidArgumentError, TraceError, value_and_grad
+from gradserve.functions import scan
 from stand_ins import losing_replies
 
 X, Y = np.array([1.0, 2, 3]), np.array([10.0, 200, 3000])
@@ -52,6 +53,32 @@ def test_a_call_sends_only_the_arguments_that_are_used(server, client):
         assert server.metrics()["bytes_total received"] - before < 200
     with pytest.raises(gradserve.UnknownRefError, match="a handle that the function closes over"):
         jitted(X, table)
+
+
+def test_the_same_leaves_in_other_lists_have_traces_of_their_own(client):
+    jitted = client.jit(lambda *trees: trees)
+    for trees in [([X], Y), (X, [Y]), ((X,), Y), ([X, Y],), ([X, Y], [])] * 2:
+        assert repr(jitted(*trees)) == repr(trees)
+
+
+@pytest.mark.parametrize("size", [6, 6000])
+def test_each_of_many_calls_has_its_own_results(client, size):
+    """On a GPU the later ones are replayed, and small ones use pinned memory in place."""
+
+    def function(x, places):
+        def loss(x):
+            _, path = scan(lambda at, each: (at / 2 + each, at), x[0], x[:5])
+            return np.sum(x[places] ** 2) + np.sum(path * np.sort(x)[:5])
+
+        return *value_and_grad(loss)(x), x.reshape(2, -1) @ x.reshape(-1, 2), x
+
+    jitted, rng = client.jit(function), np.random.default_rng(0)
+    calls = [(rng.random(size), rng.integers(size, size=9)) for _ in range(6)]
+    for given, results in [(each, jitted(*each)) for each in calls]:
+        for found, expected in zip(results, client.run(function, *given), strict=True):
+            np.testing.assert_allclose(found, expected, 1e-10)
+    with pytest.raises(InvalidArgumentError):
+        jitted(calls[0][0], np.full(9, size))
 
 
 @dataclass

@@ -14,6 +14,8 @@ from gradserve.http.destination import Destination
 from gradserve.http.transport import _USUAL_HEAD
 from gradserve.http.wire import Body
 from gradserve_service.app import create_app
+from gradserve_service.codec.decoding import RequestDecoder
+from gradserve_service.codec.encodings import Msgpack
 from gradserve_service.config.settings import Settings
 from gradserve_service.service import Service
 from servers import answer_on, assert_problem, eventually, gradients, running_server
@@ -54,6 +56,44 @@ def test_it_takes_one_brief_request_of_a_key_in_each_pass_of_the_loop(monkeypatc
     assert [bool(_USUAL_HEAD.match(b"HTTP/1.1 200 OK\r\n" + each)) for each in written] == [
         True
     ] * 3
+
+
+def test_a_long_request_is_checked_only_once_until_it_is_brief(monkeypatch):
+    monkeypatch.setattr("gradserve_service.execution.executor.BRIEF_SECONDS", 0)
+    monkeypatch.setattr("gradserve_service.shortcut.PRESUMED_SECONDS", 3600)
+    service, checks, decode = Service(Settings("cpu", warm="none")), [], RequestDecoder.decode
+    monkeypatch.setattr(RequestDecoder, "decode", lambda *given: checks.append(1) or decode(*given))
+    service.lifecycle.is_warm, app = True, create_app(service)
+
+    async def is_taken():
+        data = memoryview(raw_request()[0])
+        if not (taken := app.state.shortcut.answer(data, None, len)):
+            headers = {"Content-Type": "application/msgpack"}
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+                body = bytes(BODY.parts[0])
+                await http.post("http://test/grad/sum", content=body, headers=headers)
+        await asyncio.sleep(0)
+        return taken
+
+    async def main():
+        assert [await is_taken() for _ in range(3)] == [False] * 3
+        assert len(checks) == 1 + 3
+        monkeypatch.setattr("gradserve_service.execution.executor.BRIEF_SECONDS", 60)
+        assert [await is_taken() for _ in range(2)] == [False, True]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("content", "is_light"),
+    [
+        ({"inputs": {"x": np.zeros(4000)}, "steps": ["a step"] * 2000}, True),
+        ({"inputs": {"x": {"dtype": "float64", "data": [0.0] * 4000}}}, False),
+        ({"inputs": {str(n): np.zeros(1) for n in range(400)}}, False),
+    ],
+)
+def test_only_steps_and_elements_may_be_long_in_a_light_body(content, is_light):
+    assert Msgpack().is_light(memoryview(b"".join(Body(content).parts))) == is_light
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from gradserve_core.dtypes import NAMES, DType, Shape, TensorType
 from gradserve_core.errors import TooLargeError
@@ -43,8 +44,10 @@ class Body:
         self.parts: list[bytearray | memoryview] = [self._last]
         if type(content) is dict:
             self._add_map(content)
+        elif isinstance(content, np.ndarray):
+            self._add_tensor("tensor", content)
         else:
-            self._add_value("tensor", content)
+            self._last += _packed("tensor", content)
         self.size = self._closed + len(self._last)
 
     def slices(self) -> Iterator[memoryview]:
@@ -55,15 +58,15 @@ class Body:
         self._last += b"\xde" + count.to_bytes(2) if count < 2**16 else b"\xdf" + count.to_bytes(4)
         for key, value in content.items():
             self._last += _pack(str(key))
-            if type(value) is dict:
+            if isinstance(value, np.ndarray):
+                self._add_tensor(key, value)
+            # A map with a ref describes a resident tensor, so it has no elements to align.
+            elif type(value) is dict and type(value.get("ref")) is not str:
                 self._add_map(value)
             else:
-                self._add_value(key, value)
+                self._last += _packed(key, value)
 
-    def _add_value(self, name: str, value: Any) -> None:
-        if not isinstance(value, np.ndarray):
-            self._last += pack_option(name, {"ref": value.ref} if hasattr(value, "ref") else value)
-            return
+    def _add_tensor(self, name: str, value: NDArray[Any]) -> None:
         if (size := value.nbytes) > MOST_TENSOR_BYTES:
             detail = f"{name} has {size:,} bytes; msgpack carries under 4 GiB a tensor"
             raise TooLargeError(detail, name)
@@ -75,6 +78,10 @@ class Body:
         self._closed += len(self._last) + size
         self._last = bytearray()
         self.parts += np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, self._last
+
+
+def _packed(name: str, value: Any) -> bytes:
+    return _pack({"ref": value.ref}) if hasattr(value, "ref") else pack_option(name, value)
 
 
 @lru_cache(maxsize=1024)

@@ -59,6 +59,7 @@ class Jitted:
             raise InvalidArgumentError(detail, "donate_argnums")
         # A signature leads to its program, or to the places of the masks that must be constants.
         self._programs = LRUCache[Hashable, Program | list[int]](MOST_SIGNATURES)
+        self._last: tuple[object, Any] = None, None
         # There are two locks, so that a long trace does not hold up the calls that need none.
         self._finding, self._tracing = threading.Lock(), threading.Lock()
 
@@ -118,6 +119,14 @@ class Jitted:
         return found, found.inputs(arguments.leaves)
 
     def _cached(self, signature: Hashable, make: Callable[..., Any], *given: Any) -> Any:
+        # The cache would hash the signature four times, and a loop repeats its last one.
+        key, (last_key, found) = (hash(signature), signature), self._last
+        if key != last_key:
+            found = self._found_or_made(signature, make, *given)
+            self._last = key, found
+        return found
+
+    def _found_or_made(self, signature: Hashable, make: Callable[..., Any], *given: Any) -> Any:
         with self._finding:
             if found := self._programs.get(signature):
                 return found

@@ -23,16 +23,15 @@ class Arguments(NamedTuple):
     """`varying` has the places of the leaves that get stand-ins. The others are constants."""
 
     leaves: list[Any]
-    # This is None if the leaves are just the positional arguments.
-    structure: Any
+    # This has the positional and the keyword arguments as they came.
+    tree: Any
     varying: list[int]
     signature: Hashable
 
     def rebuilt(self, leaves: list[Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """The positional and the keyword arguments, with other leaves."""
-        if self.structure is None:
-            return leaves, {}
-        positional, keywords = self.structure.unflatten(leaves)
+        structure: Any = optree.tree_structure(self.tree)
+        positional, keywords = structure.unflatten(leaves)
         return positional, keywords
 
 
@@ -41,9 +40,12 @@ def take_apart(
 ) -> Arguments:
     """`static` has the positions and the names of the arguments that are constants throughout."""
     signature: list[Hashable] = []
-    if not keywords and _USUAL.issuperset(map(type, positional)):
-        leaves, structure, fixed = list(positional), None, static
+    tree: Any = positional, keywords
+    is_plain = not keywords and (not static or _USUAL.issuperset(map(type, positional)))
+    if is_plain and (leaves := _shallow_leaves(positional, signature)) is not None:
+        fixed = static
     else:
+        signature.clear()
 
         def note_order(node: object) -> bool:
             # optree's structures are equal whatever a dict's order, but a function can see it.
@@ -51,7 +53,6 @@ def take_apart(
                 signature.append((*node, *map(type, node)))
             return False
 
-        tree: Any = positional, keywords
         leaves, structure = optree.tree_flatten(tree, note_order)
         signature.append(structure)
         fixed = _places_under(static, structure) if static else ()
@@ -62,7 +63,22 @@ def take_apart(
         else:
             signature.append(kind)
             varying.append(place)
-    return Arguments(leaves, structure, varying, tuple(signature))
+    return Arguments(leaves, tree, varying, tuple(signature))
+
+
+def _shallow_leaves(positional: tuple[Any, ...], signature: list[Hashable]) -> list[Any] | None:
+    """Flattens usual leaves, and lists and tuples of them, several times as fast as optree."""
+    leaves: list[Any] = []
+    for each in positional:
+        if (kind := type(each)) in _USUAL:
+            leaves.append(each)
+        elif (kind is list or kind is tuple) and _USUAL.issuperset(map(type, each)):
+            signature.append((kind is list, len(leaves), len(each)))
+            leaves += each
+        else:
+            return None
+    signature.append(len(positional))
+    return leaves
 
 
 def _places_under(arguments: Collection[int | str], structure: Any) -> set[int]:

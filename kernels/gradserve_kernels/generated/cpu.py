@@ -27,7 +27,7 @@ _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class _Loaded:
-    """A kernel's function, and what is the same in all of its calls. It must not hold the kernel."""
+    """A kernel's function, and what all of its calls share. It must not hold the kernel."""
 
     def __init__(self, kernel: Generated) -> None:
         # The engine owns the function's memory, and frees it when it is gone.

@@ -70,8 +70,15 @@ class Encoding(Protocol):
 _msgpack_decoder = cache(msgspec.msgpack.Decoder)
 
 
-class _Steps(msgspec.Struct):
+class _Elements(msgspec.Struct, gc=False):
+    data: memoryview = memoryview(b"")
+
+
+class _Bulk(msgspec.Struct, gc=False):
+    """These parts of a program's request take no longer to check if they are long."""
+
     steps: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    inputs: dict[str, _Elements] = {}
 
 
 class Msgpack:
@@ -99,7 +106,9 @@ class Msgpack:
             return True
         if len(body) <= LONG_BYTES:
             with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-                if len(body) - len(self.decode(body, _Steps).steps) <= LIGHT_BYTES:
+                bulk = self.decode(body, _Bulk)
+                elements = sum([len(each.data) for each in bulk.inputs.values()])
+                if len(body) - len(bulk.steps) - elements <= LIGHT_BYTES:
                     return True
         return not has_more_plain_bytes(body, LIGHT_BYTES)
 

@@ -133,6 +133,11 @@ class FieldReader:
             raise unsupported_dtype(field, given.dtype)
         return TensorType(check_shape(field, given.shape), SPELLINGS[given.dtype])
 
+    def find(self, ref: str, field: str) -> NDArray[Any]:
+        array: NDArray[Any] = self._find(ref, field)
+        self.resident_ids.add(id(array))
+        return array
+
     def _is_bare(self, field: str, raw: Raw) -> bool:
         if (form := self.encoding.form(raw)) in ("bytes", "extension"):
             what = "bare bytes" if form == "bytes" else "a msgpack extension, as flax writes"
@@ -198,12 +203,11 @@ class FieldReader:
     def _resident(
         self, field: str, ref: str, dtype: str | None, shape: list[int] | None
     ) -> NDArray[Any]:
-        array: NDArray[Any] = self._find(ref, field)
+        array = self.find(ref, field)
         has_other_dtype = dtype is not None and SPELLINGS[dtype] != array.dtype
         if has_other_dtype or shape not in (None, [*array.shape]):
             detail = f"{field}'s ref is of {NAMES[array.dtype]} {list(array.shape)}; give it alone"
             raise InvalidArgumentError(detail, field)
-        self.resident_ids.add(id(array))
         return array
 
 

@@ -14,8 +14,8 @@ from gradserve_service.config.settings import Settings
 from gradserve_service.execution.buffers import drop_tracebacks
 from gradserve_service.execution.turns import JobSupervisor, Turns
 
-# A job this short may run on the event loop. A thread would add a tenth or more to its time.
-BRIEF_SECONDS = 0.003
+# A job this short may run on the event loop. The way through a thread adds up to a millisecond.
+BRIEF_SECONDS = 0.01
 MOST_TIMING_KEYS = 4096
 # A job is small if its lower estimate is under this. It then takes a few milliseconds at most.
 SMALL_SECONDS = 0.0002
@@ -59,9 +59,9 @@ class Executor:
         self._brief_timing_keys: set[int | None] = set()
         self.waiting = 0
 
-    def is_brief(self, runnable: Runnable) -> bool:
+    def is_brief(self, timing_key: int | None) -> bool:
         """Returns whether the last job with this timing key was too short to be worth a thread."""
-        return runnable.timing_key in self._brief_timing_keys
+        return timing_key in self._brief_timing_keys
 
     def run_on_loop(self, runnable: Runnable) -> Any:
         """Runs the job on the calling thread. Returns None if it needs an uncompiled kernel."""

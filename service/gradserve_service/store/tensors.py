@@ -18,8 +18,10 @@ from gradserve_kernels.runtime.job import Array, total_bytes
 from gradserve_service.config.settings import Settings
 from gradserve_service.execution.admission import Admission
 
+REF_BYTES = 16
 
-@dataclass
+
+@dataclass(slots=True)
 class _Entry:
     array: Array
     key: int
@@ -61,19 +63,24 @@ class Store:
         self.check_room(key, arrays)
         later = asyncio.get_running_loop().call_soon_threadsafe
         for array in arrays:
-            self._count(key, array.nbytes, 1)
             weakref.finalize(array, later, self._count, key, -array.nbytes, -1).atexit = False
+        self._count(key, total_bytes(arrays), len(arrays))
 
     def add(self, key: int, arrays: Mapping[str, Array]) -> dict[str, Any]:
         """Stores all of the arrays or none. Returns each one's description for the reply."""
         self.charge(key, arrays.values())
-        described = {}
-        for name, array in arrays.items():
-            ref = secrets.token_hex(16)
-            with self._lock:
-                self._entries[ref] = _Entry(array, key, monotonic())
-            tensor_type = {"dtype": NAMES[array.dtype], "shape": array.shape}
-            described[name] = {"ref": ref, **tensor_type, "expires_in": self._settings.ttl_seconds}
+        described, now, seconds = {}, monotonic(), self._settings.ttl_seconds
+        refs = secrets.token_bytes(REF_BYTES * len(arrays)).hex(" ", REF_BYTES).split()
+        with self._lock:
+            for ref, (name, array) in zip(refs, arrays.items(), strict=True):
+                self._entries[ref] = _Entry(array, key, now)
+                dtype, shape = NAMES[array.dtype], array.shape
+                described[name] = {
+                    "ref": ref,
+                    "dtype": dtype,
+                    "shape": shape,
+                    "expires_in": seconds,
+                }
         return described
 
     def begin_use(self, key: int, ref: str, field: str | None) -> Array:
@@ -82,12 +89,14 @@ class Store:
             entry.users += 1
             return entry.array
 
-    def end_use(self, ref: str) -> None:
+    def end_uses(self, refs: list[str]) -> None:
+        """Empties the list. Another thread may be adding to it, or ending its uses too."""
+        now = monotonic()
         with self._lock:
-            if entry := self._entries.get(ref):
-                entry.users -= 1
-                entry.last_used = monotonic()
-                self._entries.move_to_end(ref)
+            while refs:
+                if entry := self._entries.get(ref := refs.pop()):
+                    entry.users, entry.last_used = entry.users - 1, now
+                    self._entries.move_to_end(ref)
 
     def remove(self, key: int, ref: str) -> None:
         """Drops a ref. Freeing may wait for the GPU, so this and `expire` free outside the lock."""
@@ -109,7 +118,7 @@ class Store:
 
     def _find(self, key: int, ref: str, field: str | None) -> _Entry:
         entry = self._entries.get(ref)
-        if entry is None or entry.key != key or (self._is_past_ttl(entry) and not entry.users):
+        if entry is None or entry.key != key or (not entry.users and self._is_past_ttl(entry)):
             raise UnknownRefError(
                 f"the server does not hold {field or 'the tensor'}, ref {quote(ref)}: it was "
                 f"freed, went unused for {self._settings.ttl_seconds:g} seconds, was made with "
@@ -151,6 +160,13 @@ class Lease:
             self.__exit__()
         return array
 
+    def use_all(self, refs: Collection[str], field: str) -> None:
+        """Skips those that are in use already, as a call's donated inputs are."""
+        used = set(self._refs)
+        for ref in refs:
+            if ref not in used:
+                self.use(ref, field)
+
     def renew(self, refs: Iterable[str]) -> None:
         for ref in refs:
             with suppress(UnknownRefError):
@@ -162,6 +178,4 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self._has_ended = True
         if self._refs:
-            with suppress(IndexError):
-                while True:
-                    self._store.end_use(self._refs.pop())
+            self._store.end_uses(self._refs)

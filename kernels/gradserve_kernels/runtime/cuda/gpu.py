@@ -57,7 +57,7 @@ class Gpu:
         self.description: str = properties["name"].decode()
         self.architecture: int = 10 * properties["major"] + properties["minor"]
         self.multiprocessors: int = properties["multiProcessorCount"]
-        self._work_per_second = WORK_PER_MULTIPROCESSOR_SECOND * self.multiprocessors
+        self._work_per_second: float = WORK_PER_MULTIPROCESSOR_SECOND * self.multiprocessors
         self._idle_streams: dict[int, list[tuple[Any, Staging]]] = {0: [], HIGH_PRIORITY: []}
         self._pool, self._room = cupy.get_default_memory_pool(), 0
         # The pool's limit was last set for this much room.

@@ -7,7 +7,6 @@ own did. Addresses that come a second time are recorded.
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter
-from typing import Any
 
 import cupy
 import numpy as np
@@ -105,7 +104,7 @@ class _Recording:
 
 def replayed(job: Job, outputs: Mapping[str, Array], staging: Staging) -> dict[str, float] | None:
     """Returns the seconds by phase, or None if the job must run in the ordinary way this time."""
-    recordings: dict[object, Any] = job.recordings  # type: ignore[assignment]
+    recordings: dict[object, _Recording] = job.recordings  # type: ignore[assignment]
     tensors = [*job.inputs.values(), *[outputs[name] for name in job.outputs]]
     key = (staging, *[None if type(x) is np.ndarray else x.data.ptr for x in tensors])
     # It goes back in as the newest. Other threads have other streams, and so other keys.
