@@ -54,7 +54,7 @@ def _generated(region: Region, team: int) -> str:
     # The rarer ones say most about which part of the function this is.
     names = sorted(counts, key=counts.__getitem__)
     steps = ", ".join(names[:MOST_NAMES]) + ", ..." * (len(names) > MOST_NAMES)
-    rows = f"{region.count:,} rows" if region.lengths else "1 row"
+    rows = f"{region.row_count:,} rows" if region.lengths else "1 row"
     threads = f"{team} threads" if team > 1 else "1 thread"
     return f"row kernel: {rows}, {threads} for each, {counts.total():,} steps ({steps})"
 

@@ -41,7 +41,7 @@ FAULTS = "faults"
 
 
 class Target(NamedTuple):
-    """All that a program's machine code depends on. `version` is a hash of the compiler's source."""
+    """All that a program's machine code depends on. `version` is a hash of our source."""
 
     machine: Machine
     version: str

@@ -1,11 +1,13 @@
 """The GPU as the code generator sees it: what its instructions cost, and its compiler."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradserve_compiler.codegen import cuda_source
+from gradserve_compiler.codegen.cuda_source import REGISTERS
 from gradserve_compiler.codegen.scalars import F8, I8, Scalar
 from gradserve_compiler.codegen.tuning import Tuned
 from gradserve_compiler.regions.rows import UnfitError
@@ -15,11 +17,11 @@ from gradserve_kernels.runtime.cuda import nvrtc
 from gradserve_kernels.runtime.cuda.launch import OPTIONS, WARP
 
 BLOCK_THREADS, MOST_THREADS = 128, 1024
-REGISTERS, MOST_THREAD_REGISTERS = 65536, 255
+MOST_THREAD_REGISTERS = 255
 # The compiler needs about this many for itself, beside the values that are counted.
 SPARE_REGISTERS = 16
 MOST_SPILLED = 256
-LINE_BYTES = 128
+LINE_BYTES, SECTOR_BYTES, FAR_LINES = 128, 32, 4
 _FREE = ("constant", "literal", "buffer", "array", "variable", "read", "assign", "counter", "tiles")
 _COSTS = {"divide": 9, "sqrt": 9, "multiply_ratio": 14, "barrier": 10, "random_normal_float32": 100}
 
@@ -78,7 +80,13 @@ class Cuda(NamedTuple):
 
     def access_cost(self, offsets: NDArray[np.int64] | None, itemsize: int) -> float:
         """The cache serves one line a cycle, in which four instructions could start."""
-        return 3 * (6 if offsets is None else len(np.unique(offsets * itemsize // LINE_BYTES)))
+        if offsets is None:
+            return 18
+        lines = np.unique(offsets * itemsize // LINE_BYTES)
+        # Lines that lie far apart are seldom read again, so the rest of their sectors is wasted.
+        apart = np.count_nonzero(np.diff(lines) > FAR_LINES)
+        used = min(1, len(np.unique(offsets)) * itemsize / len(lines) / SECTOR_BYTES)
+        return float(3 * len(lines) + 12 * apart * (1 - used))
 
     def crowding(self, registers: int, threads: int) -> float:
         registers += SPARE_REGISTERS
@@ -89,7 +97,7 @@ class Cuda(NamedTuple):
         held = min(registers, most)
         # A block that is alone on its multiprocessor cannot load while it computes.
         alone = 1.25 if 2 * held * threads > REGISTERS else 1
-        return alone * (1 + max(0, held - 80) / 256) * max(1, registers / most) ** 2
+        return alone * (1 + max(0, held - 80) / 256) * math.pow(max(1, registers / most), 1.5)
 
     def most_blocks(self, tiles: int, threads: int, work: int) -> int:
         return min(tiles, self.multiprocessors * min(16, 2 * MOST_THREADS // threads))

@@ -48,6 +48,8 @@ _EXPRESSIONS = {
 }
 # A loop is unrolled until it has about this many statements, so that its loads overlap.
 UNROLLED_STATEMENTS, MOST_UNROLLED = 160, 4
+# A multiprocessor has this many.
+REGISTERS = 65536
 # This is rows.cuh's FINISH_PLACES.
 FINISH_PLACES = 4
 
@@ -98,7 +100,9 @@ class _Source:
             arguments = ", ".join(f"M {name}" for name in "xyz"[: each.arity])
             head = f"template <class M> __device__ __forceinline__ auto do_{each.name}({arguments})"
             yield f"{head} {{ return {each.cuda}; }}"
-        yield f'extern "C" __global__ __launch_bounds__({self._threads}) void {ENTRY}({self._words}) {{'
+        # Unless it is told that one block is enough, the compiler may spill to make room for two.
+        bounds = f"{self._threads}{', 1' * (2 * self._code.registers * self._threads > REGISTERS)}"
+        yield f'extern "C" __global__ __launch_bounds__({bounds}) void {ENTRY}({self._words}) {{'
         if any(x.op == "shuffle" and x.detail == "block" for x in self._code.walk()):
             yield f"__shared__ int64 slots[{2 * self._threads}];\nint half = 0;"
         yield from self._body(self._code.top)
@@ -117,7 +121,8 @@ class _Source:
             yield (
                 f"if (blockIdx.x < {last}) return finish_places<{each.op}>({partials}, blocks, "
                 f"{sum(x.size for x in totals)}, !given.words[0], "
-                f"(blockIdx.x - {first}) * FINISH_PLACES, {each.size}, {each.divisor}ll, {out}, slots);"
+                f"(blockIdx.x - {first}) * FINISH_PLACES, {each.size}, {each.divisor}ll, "
+                f"{out}, slots);"
             )
             first = last
         yield "}"
@@ -174,8 +179,8 @@ class _Source:
         if x.op in _EXPRESSIONS:
             return _EXPRESSIONS[x.op].format(*given)
         if x.op in ("quotient", "modulo"):
-            unsigned = "unsigned" if x.dtype == I4 else "uint64"
-            return f"{unsigned}({given[0]}) {'/' if x.op == 'quotient' else '%'} {unsigned}({given[1]})"
+            unsigned = [f"{'unsigned' if x.dtype == I4 else 'uint64'}({each})" for each in given]
+            return (" / " if x.op == "quotient" else " % ").join(unsigned)
         if x.op == "round":
             return f"convert<{_type(x.dtype)}>(convert<{_type(x.detail)}>({given[0]}))"
         if x.op == "literal":

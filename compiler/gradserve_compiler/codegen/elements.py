@@ -149,7 +149,9 @@ class Elements:
         assert primitive is reduce.REDUCTION_VJP, primitive
         defined = gradients.definition(equation)
         given_readers = dict(zip(defined.inputs, map(self.reader, operands), strict=True))
-        self.readers[out] = Elements(self.context, defined, given_readers).reader(*defined.outputs)
+        self.readers[out] = Elements(self.context, defined, given_readers).reader(
+            defined.outputs[0]
+        )
         return self.readers[out](point)
 
     def _elementwise(self, name: str, given: list[Scalar]) -> Scalar:
@@ -226,6 +228,7 @@ class Elements:
             given.append(self.factors(equation, tuple(at)))
             masks.append(is_real)
         terms = [each[0] for each in given]
+        state: State
         if primitive is DOT:
             # BLAS does not widen a product's sums either.
             monoid, state = monoids.sums(dtype), (_dot(given, masks),)
@@ -303,7 +306,7 @@ def _cumprod_gradient(
     dtype = given[0][0].dtype
     products, wide = monoids.products(dtype), monoids.wide_type(dtype)
     before = _running(layout, products, [[x] for x, _ in given], reverse)
-    back = monoids.recurrences(dtype)
+    back = monoids.recurrences(dtype, restarts=False)
     if not is_exclusive:
         back = back._replace(
             of=lambda x, g: (x.to(wide), monoids.times(dtype, x.to(wide), g.to(wide)))

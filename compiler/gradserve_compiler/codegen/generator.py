@@ -35,8 +35,8 @@ class Generator:
         if (source := machine.source(found, buffers)) not in self._binaries:
             self._binaries[source] = self._threads.submit(self._compile, source)
         team, rows, threads = thread.tiling.team, thread.tiling.rows, thread.tiling.threads
-        tiles, written = ceil_div(region.count, rows), sum(map(bytes_of, program.outputs))
-        work = max(1, written // 4, machine.work(row_cost * team * region.count))
+        tiles, written = ceil_div(region.row_count, rows), sum(map(bytes_of, program.outputs))
+        work = max(1, written // 4, machine.work(row_cost * team * region.row_count))
 
         def kernel() -> Generated:
             made = Generated(

@@ -160,7 +160,7 @@ class Indexer:
         return condition, Index(((clamped, factor),), offset)
 
     def looked_up(self, scalar: Scalar, length: int, varies: bool) -> Index:
-        """An index that is data. It is clamped, since a thread with no element may hold anything."""
+        """An index that is data. It is clamped, since an idle thread may hold anything."""
         safe = scalar.clamped(0, length - 1).to(I4 if length < 2**31 else I8)
         made = Variable(safe, 0, length - 1, varies)
         return index_of(self._looked_up.setdefault((safe, varies), made))

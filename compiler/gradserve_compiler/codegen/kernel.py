@@ -1,4 +1,4 @@
-"""Writes a whole thread's code for a region: the loop over rows, its inner loops and its outputs."""
+"""Writes one thread's code for a region: the loop over rows, its inner loops and its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class _Writer:
         self.buffers = {x: code.pure("buffer", (), x.dtype, (n, x.size)) for n, x in tensors}
         self._literals: dict[tuple[int, DType], int] = {}
         self._scope = Scope(code.top)
-        count, rows = region.count, tiling.rows
+        count, rows = region.row_count, tiling.rows
         dtype = I4 if count < 2**30 else I8
         self._tile = code.effect(self._scope, "counter", (), dtype)
         wanted = self._tile * rows
@@ -133,7 +133,7 @@ class _Writer:
             nothing = code.constant(monoid.padding[0], term.dtype)
             variable = variables[slot] = code.effect(code.top, "variable", [nothing], term.dtype)
             old = code.effect(self._scope, "read", [variable], term.dtype, is_ordered=False)
-            new = self._is_new.select(*monoid.then((old,), (term,)), old)
+            new = self._is_new.select(monoid.then((old,), (term,))[0], old)
             code.effect(self._scope, "assign", [variable, new], is_ordered=False)
 
         def write_partials(start: int, width: int) -> None:
@@ -209,8 +209,8 @@ class _Loops(Elements):
         for out, y, rows in list(stacked)[carries:]:
             self._stack(out, rows, scope, turn, inner.reader(y))
         for own, elements in zip(variables, carried, strict=True):
-            for variable, x in zip(own, elements, strict=True):
-                code.effect(scope, "assign", [variable, x])
+            for variable, element in zip(own, elements, strict=True):
+                code.effect(scope, "assign", [variable, element])
         code.effect(self._scope, "loop", (), MASK, (scope, counter, count))
         self.readers.update(
             zip(results, self._carried(self._scope, parts, variables), strict=False)

@@ -37,6 +37,9 @@ LIBRARY |= {op: op for op in ("sin", "cos", "tan", "sinh", "cosh", "exp2", "hypo
 LIBRARY |= {op: op for op in ("erf", "erfc", "fmod", "nextafter")}
 OPS = {*_BINARY, *_INTRINSICS, *LIBRARY, "negative", "logical_not", "maximum", "minimum"}
 OPS |= {"keep", "select", "absorbing_multiply"}
+# Without these, LLVM leaves a CPU's widest vectors unused.
+_WIDTHS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_ATTRIBUTES = f"attributes #0 = {{ nounwind {_WIDTHS} }}"
 
 
 def llvm_source(thread: Thread, code: Ordered) -> str:
@@ -69,9 +72,8 @@ class _Source:
     def text(self) -> str:
         self._body(self._code.top)
         head = f"define void @{ENTRY}(ptr noalias %words) #0 {{\nentry:"
-        width = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
         body = [head, *self._allocations, *self._lines, "ret void", "}"]
-        return "\n".join([*body, *self._declared, width])
+        return "\n".join([*body, *self._declared, _ATTRIBUTES])
 
     def _add(self, kind: str, instruction: str) -> str:
         self._lines.append(f"%t{len(self._lines)} = {instruction}")

@@ -14,7 +14,7 @@ State: TypeAlias = tuple[Scalar, ...]
 
 
 class Monoid(NamedTuple):
-    """`of` makes a state of one element of each operand, and `padding` has elements that do nothing.
+    """`of` makes a state of one element of each operand. `padding`'s elements do nothing.
 
     `then(a, b)` is the state of a's elements followed by b's.
     """
@@ -100,15 +100,20 @@ def _corrected(state: State) -> Scalar:
     return (abs(state[1]) < math.inf).select(state[0] + state[1], state[0])
 
 
-def recurrences(dtype: DType) -> Monoid:
-    """A state turns the h that enters it into `state[0] * h + state[1]`."""
+def recurrences(dtype: DType, restarts: bool = True) -> Monoid:
+    """A state turns the h that enters it into `state[0] * h + state[1]`.
+
+    With `restarts`, a factor of 0 wins even over a NaN, so that it can start a segment afresh.
+    """
     wide = wide_type(dtype)
 
     def then(a: State, b: State) -> State:
-        if dtype == F4:
-            total = a[0].code.apply("saturating_multiply_add", b[0], a[1], b[1])
-        else:
-            total = times(dtype, b[0], a[1]) + b[1]
-        return times(dtype, a[0], b[0]), total
+        if dtype != F4:
+            return times(dtype, a[0], b[0]), times(dtype, b[0], a[1]) + b[1]
+        factor, total = times(F4, a[0], b[0]), a[1]
+        if restarts:
+            factor = (a[0].same_as(0) | b[0].same_as(0)).select(0, factor)
+            total = b[0].same_as(0).select(0, total)
+        return factor, total.code.apply("saturating_multiply_add", b[0], total, b[1])
 
     return Monoid((1, 0), lambda a, b: (a.to(wide), b.to(wide)), then)

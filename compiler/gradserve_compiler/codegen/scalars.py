@@ -26,7 +26,8 @@ class Scope:
     """The body of a loop, or of the kernel. It runs `turns` times for each row."""
 
     def __init__(self, parent: "Scope | None" = None, turns: int = 1) -> None:
-        self.parent, self.turns = parent, turns * (parent.turns if parent else 1)
+        self.parent = parent
+        self.turns: int = turns * (parent.turns if parent else 1)
         self.depth: int = parent.depth + 1 if parent else 0
         self.statements: list[Scalar] = []
         self.last_effect: Scalar | None = None

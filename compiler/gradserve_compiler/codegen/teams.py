@@ -89,7 +89,9 @@ class Team:
         if math.prod(shape) // (1 if axis is None else self.tiling.team) > self.code.room:
             raise UnfitError("a row of it is too long")
         choices = [
-            self._spread(length) if at == axis else [(Index((), n), None) for n in range(length)]
+            self._spread(length)
+            if at == axis
+            else [(Index((), n), self.true) for n in range(length)]
             for at, length in enumerate(shape)
         ]
         for chosen in itertools.product(*choices):

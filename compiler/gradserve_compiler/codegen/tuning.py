@@ -118,7 +118,7 @@ class _Search:
         """First finds which axes to spread, and then tries larger and smaller teams."""
         if _least_statements(self._region, self._machine) > self._machine.most_statements:
             raise UnfitError("one kernel for all of it would be too long")
-        starts = []
+        starts: list[tuple[float, int, tuple[_Lengths, ...], bool]] = []
         for order in self._orders():
             if len(starts) >= MOST_FAILED_STARTS and not self._best:
                 break
@@ -150,7 +150,7 @@ class _Search:
         return [each for each in dict.fromkeys(orders) if each]
 
     def _time(self, team: int, order: tuple[_Lengths, ...], prefers_last: bool) -> float:
-        machine, most_rows = self._machine, 1 << self._region.count.bit_length() - 1
+        machine, most_rows = self._machine, 1 << self._region.row_count.bit_length() - 1
         spreads = {n: self._spread(each, team) for each in order for n in each.members}
 
         def attempt(rows: int, is_adjacent: bool) -> Tuned | None:
@@ -200,7 +200,7 @@ class _Search:
         once, each_row, is_scattered = _costs(code, tiling, machine, self._least_apart)
         if each_row > MOST_ROW_COST:
             raise UnfitError("one row of it would run too long to be stopped in time")
-        threads = self._region.count * tiling.team * max(1, machine.warp // tiling.threads)
+        threads = self._region.row_count * tiling.team * max(1, machine.warp // tiling.threads)
         time = once + each_row * max(1, threads / machine.busy_threads)
         time *= machine.crowding(code.registers, tiling.threads)
         return Tuned(thread, code, each_row, time, is_scattered)
@@ -209,7 +209,7 @@ class _Search:
 def _least_statements(region: Region, machine: Machine) -> int:
     """A quick estimate, which spares a search that could only fail."""
     working = (x for x in region.program.equations if not x.primitive.has_body and work_of(x))
-    sizes = [(work_of(x), x.results[0].size // region.count) for x in working]
+    sizes = [(work_of(x), x.results[0].size // region.row_count) for x in working]
     return sum(min(4, work) * ceil_div(size, machine.most_team) for work, size in sizes)
 
 

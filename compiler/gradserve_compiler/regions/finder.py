@@ -183,8 +183,9 @@ def _taken(
     while pending:
         is_linked = (equation := pending.pop()).results[0] in family.links
         for place, x in enumerate(equation.operands):
-            if x in stored or not (maker := grouper.made.get(x)):
+            if x in stored or x not in grouper.made:
                 continue
+            maker = grouper.made[x]
             is_row = repeats and is_linked and grouper.is_fusible(family, equation, place)
             if not (maker.results[0] in own or is_row or grouper.is_cheap(x)):
                 stored[x] = None

@@ -76,7 +76,7 @@ def link(equation: Equation, place: int, rows: Rows) -> Link | None:
         return _link_scan(equation, place, rows)
     if equation.primitive is shape.RESHAPE:
         other = _reshaped(rows, tensors[place].shape, tensors[1 - place].shape)
-        return other and Link((other, rows) if place else (rows, other))
+        return Link((other, rows) if place else (rows, other)) if other else None
     labels = _labels(equation)
     wanted = [labels[place][each.axis] for each in rows]
     if None in wanted:
@@ -257,7 +257,7 @@ class Region(NamedTuple):
     links: Mapping[Value, Link]
 
     @property
-    def count(self) -> int:
+    def row_count(self) -> int:
         return math.prod(self.lengths)
 
 

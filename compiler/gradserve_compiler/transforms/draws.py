@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from gradserve_compiler.transforms.scan import Turn, Values, loop
+from gradserve_compiler.transforms.scan import Turn, Values, body_of, loop
 from gradserve_compiler.transforms.transpose import linear_values
 from gradserve_compiler.transforms.vmap import vmap
-from gradserve_core.dtypes import Shape, TensorType
-from gradserve_core.ir import Equation, Program, Value, closed, evaluate, trace
+from gradserve_core.dtypes import Shape
+from gradserve_core.ir import Equation, Program, Value, closed, evaluate
 from gradserve_core.primitives.elementwise import CONVERT
 from gradserve_core.primitives.elementwise_random import random_normal, random_uniform
 from gradserve_core.primitives.elementwise_rules import Elementwise
@@ -50,8 +50,7 @@ def loop_with_draws_first(
     """
     if not ((allowance := _allowance.get()) and count and tables):
         return loop(turn, first, tables, count, reverse)
-    carries, types = len(first), [*first, *(TensorType(x.shape[1:], x.dtype) for x in tables)]
-    body, shared = trace(lambda *x: sum(turn(list(x[:carries]), list(x[carries:])), []), types)
+    carries, (body, shared) = len(first), body_of(turn, first, tables)
     body = draw_in_shape(body)
     carried = linear_values(body, [place < carries for place in range(len(body.inputs))])
     draws = [x for x in _draws(body) if x not in carried and x.size >= LEAST_DRAWN_FIRST]

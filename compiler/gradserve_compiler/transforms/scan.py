@@ -42,18 +42,22 @@ def loop(
     turn: Turn, first: Sequence[Value], tables: Sequence[Value], count: int, reverse: bool = False
 ) -> tuple[Values, Values]:
     """Runs `turn` on each of the `count` rows of the tables. It may close over other values."""
-    carries = len(first)
-
-    def function(*inputs: Value) -> Values:
-        carried, stacked = turn(list(inputs[:carries]), list(inputs[carries:]))
-        return carried + stacked
-
-    body, shared = trace(function, [*first, *(TensorType(x.shape[1:], x.dtype) for x in tables)])
+    carries, (body, shared) = len(first), body_of(turn, first, tables)
     if not (count and body.outputs):
         return list(first), [constant((0, *y.shape), y.dtype, 0) for y in body.outputs[carries:]]
     params = {"carries": carries, "rows": len(tables), "count": count, "reverse": reverse}
     found = list(SCAN.bind([*first, *tables, *shared], {"body": body, **params}))
     return found[:carries], found[carries:]
+
+
+def body_of(turn: Turn, first: Sequence[Value], tables: Sequence[Value]) -> tuple[Program, Values]:
+    """The program of one turn, and the values that it closes over."""
+
+    def function(*inputs: Value) -> Values:
+        carried, stacked = turn(list(inputs[: len(first)]), list(inputs[len(first) :]))
+        return carried + stacked
+
+    return trace(function, [*first, *(TensorType(x.shape[1:], x.dtype) for x in tables)])
 
 
 def parts(items: Sequence[Any], carries: int, rows: int) -> tuple[list[Any], list[Any], list[Any]]:

@@ -1,7 +1,7 @@
 """Scans that start afresh wherever a mask is true. Each is a linear recurrence.
 
-The recurrence's factor is 0 at a segment's first element. In float64 that zero wins even over a NaN
-or an infinity, so none leaves its segment, in the result or in any derivative. The functions take
+The recurrence's factor is 0 at a segment's first element. That zero wins even over a NaN or an
+infinity, so none leaves its segment, in the result or in any derivative. The functions take
 floats, complex numbers or int64, and a mask that broadcasts to their shape.
 """
 
@@ -19,7 +19,10 @@ def recurrence(a: Value, b: Value, starts: Value, axis: int, reverse: bool) -> V
 
 def cumsum(x: Value, starts: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
     firsts = _firsts(starts, x.shape, axis, reverse)
-    found = _restarted(constant(x.shape, x.dtype, 1), x, firsts, axis, reverse)
+    # float32 is summed in float64 as it is, and its factors of 0 and 1 need no more range.
+    wide = x if x.dtype == "float32" else _wide(x)
+    factors = select(firsts, 0, constant(x.shape, wide.dtype, 1))
+    found = convert(linear_recurrence(factors, wide, axis, reverse), x.dtype)
     return select(firsts, 0, shift(found, axis, reverse)) if exclusive else found
 
 

@@ -50,7 +50,7 @@ def _multiply(x: Array, y: Array, out: Array, adds: bool) -> None:
 
 
 def _matrix(x: Array, stack: int) -> list[int]:
-    """Whether cuBLAS must transpose it, its address, and the distances between rows and matrices."""
+    """Whether cuBLAS must transpose it, its address, and its strides of rows and of matrices."""
     (_, rows, columns), (apart, down, across) = x.shape, [n // x.itemsize for n in x.strides]
     is_flipped = columns > 1 and across != 1
     count, length, step = (columns, rows, across) if is_flipped else (rows, columns, down)

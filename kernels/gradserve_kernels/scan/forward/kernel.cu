@@ -11,13 +11,25 @@ template <class W> struct Total {
   __device__ W rounded() const { return value; }
 };
 
+// A recurrence's factor of 0 wins even over a NaN, so that it can start a segment afresh. The other
+// wide types do that by themselves.
+template <class W, class V> __device__ V unless_zero(W, V value) { return value; }
+__device__ inline Saturating unless_zero(Saturating factor, Saturating value) {
+  return {zero_if(factor.value == 0, value.value)};
+}
+__device__ inline Product<Saturating> unless_zero(Saturating factor, Product<Saturating> product) {
+  return {unless_zero(factor, product.value)};
+}
+
 // What a stretch of a recurrence does to the h that enters it: it becomes product * h + sum.
 template <class W> struct alignas(16) Affine {
   Product<W> product;
   W sum;
   __device__ static Affine identity() { return {Product<W>::identity(), W{}}; }
   __device__ Affine then(Affine next) const {
-    return {product.then(next.product), multiply_add(next.product.rounded(), sum, next.sum)};
+    const W factor = next.product.rounded();
+    const Product<W> both = unless_zero(product.rounded(), product.then(next.product));
+    return {unless_zero(factor, both), multiply_add(factor, unless_zero(factor, sum), next.sum)};
   }
   __device__ W rounded() const { return sum; }
 };
@@ -71,7 +83,8 @@ struct Recurrence {
   template <class T> using Monoid = Affine<Wide<T>>;
   template <class T> __device__ static T padding() { return one<T>(); }
   template <class W> __device__ static Affine<W> join(Affine<W> a, W x, W addend) {
-    return {a.product.times(x), multiply_add(x, a.sum, addend)};
+    const Product<W> both = unless_zero(a.product.rounded(), a.product.times(x));
+    return {unless_zero(x, both), multiply_add(x, unless_zero(x, a.sum), addend)};
   }
 };
 
