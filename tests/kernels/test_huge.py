@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import gradserve_kernels as kernels
+from gradserve_compiler.prepared import target_of
 from gradserve_kernels.devices import open_device
+from prepared_jobs import Traced
 from traced_jobs import job_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.huge, pytest.mark.xdist_group("one at a time")]
@@ -131,3 +133,23 @@ def test_lookups_and_their_gradient(cupy):
     assert found[()] == np.sum((rows[places, None] + columns) * weights)
     np.testing.assert_array_equal(found[rows.shape], np.bincount(places, weights.sum(1), len(rows)))
     np.testing.assert_array_equal(found[columns.shape], weights.sum(0))
+
+
+@pytest.mark.parametrize("shape", [(2**25 + 3, 65), (65, 2**25 + 3), (2**31 + 5, 1)])
+def test_a_generated_kernel(cupy, shape):
+    def function(x):
+        running = np.cumsum(x + 1, int(shape[0] > shape[1]))
+        return running, np.sum(running.astype("f8"))
+
+    x, gpu = hashed(cupy, shape, "h % 3"), open_device("cuda")
+    traced = Traced(function, np.broadcast_to(np.float32(0), shape))
+    prepared = traced.prepared_for(target_of(gpu).machine)
+    assert [each[:10] for each in prepared.kernels] == ["row kernel"]
+    running, total = gpu.run(prepared.job(dict.fromkeys(traced.tensors, x)), {}).values()
+    x, running = (each if shape[0] > shape[1] else each.T for each in (x, running))
+    expected_total = 0
+    for first in range(0, len(x), step := CHUNK // x.shape[1]):
+        expected = cupy.cumsum(x[first : first + step] + 1, 1)
+        assert bool((running[first : first + step] == expected).all())
+        expected_total += float(expected.sum(dtype="f8"))
+    assert float(total) == expected_total

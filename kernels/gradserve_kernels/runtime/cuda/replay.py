@@ -18,16 +18,15 @@ from gradserve_kernels.runtime.cuda.staging import STAGED_BYTES, Staging
 from gradserve_kernels.runtime.job import GRANULE, REPLAY_SCRATCH, Array, Job
 
 MOST_RECORDINGS = 16
-# A job with this little work and data uses its tensors where they are staged, in pinned memory.
-# Two copies would take longer than its kernels.
+# A job with this little work and data writes its outputs straight into pinned memory, since a copy
+# would take as long as a kernel.
 IN_PLACE_WORK, IN_PLACE_BYTES = 1 << 18, 16 * 1024
-IN_PLACE_SIDES = (0, 1)
 
 
 class _Recording:
     """The block has the small inputs, the small outputs, the other host tensors, and the scratch.
 
-    The small ones pass through pinned memory that is laid out alike, in one copy each way.
+    The small ones pass through pinned memory that is laid out alike, in one copy each way at most.
     """
 
     def __init__(self, job: Job, tensors: Sequence[Array], staging: Staging) -> None:
@@ -56,8 +55,8 @@ class _Recording:
 
     def record(self, job: Job, tensors: Sequence[Array], address: int) -> None:
         pinned, (middle, end) = self._pinned.ptr, self._ends
-        sides = IN_PLACE_SIDES if job.work <= IN_PLACE_WORK and end <= IN_PLACE_BYTES else ()
-        in_place = {n for side in sides for n, _ in self._staged[side]}
+        is_tiny = job.work <= IN_PLACE_WORK and end <= IN_PLACE_BYTES
+        in_place = {n for n, _ in self._staged[1] if is_tiny}
         arrays = list(tensors)
         for n, offset in self._offsets.items():
             start = pinned if n in in_place else address
@@ -65,11 +64,11 @@ class _Recording:
         inputs = dict(zip(job.inputs, arrays, strict=False))
         outputs = dict(zip(job.outputs, arrays[len(inputs) :], strict=True))
         with recording(address + self.size - self._scratch, self._scratch) as recorder:
-            if middle and 0 not in sides:
+            if middle:
                 recorder.capture(0)
                 transfer(address, pinned, middle)
             job.run("cuda", inputs, outputs)
-            if end > middle and 1 not in sides:
+            if end > middle and not is_tiny:
                 recorder.capture(0)
                 transfer(pinned + middle, address + middle, end - middle)
         self._segments, self.address = recorder.segments, address

@@ -1,0 +1,198 @@
+"""Generated kernels give what the fixed kernels and NumPy give."""
+
+import numpy as np
+import optree
+import pytest
+from ml_dtypes import bfloat16
+
+from gradserve import InvalidArgumentError, functions, value_and_grad
+from gradserve_compiler.codegen.cuda import Cuda
+from gradserve_compiler.prepared import target_of
+from gradserve_kernels.devices import open_device
+from prepared_jobs import GpuOnCpu, Traced
+from row_programs import random_program
+from supervisors import Counting, StopError
+
+RNG = np.random.default_rng(16)
+H100, T4 = Cuda(90, 132), Cuda(75, 40)
+# The GPU has more seeds, since it is the back end that CI cannot run.
+CPU_SEEDS, CUDA_SEEDS = 40, 160
+
+
+@pytest.fixture(scope="module")
+def runner(device):
+    return open_device(device)
+
+
+def machine_for(runner, seed):
+    """Some seeds get limits that give small programs the regions and teams of large ones."""
+    machine = target_of(runner).machine
+    machine = machine._replace(most_only_row=40) if seed % 3 == 0 else machine
+    return machine._replace(warp=4) if seed % 2 and machine.is_vector else machine
+
+
+def assert_same_compiled(runner, seed, machine):
+    program = random_program(seed)
+    traced = Traced(program.transformed, *program.inputs)
+    program.assert_close(traced.compiled(runner, machine), traced.uncompiled(runner))
+
+
+@pytest.mark.parametrize("seed", range(CPU_SEEDS))
+def test_random_programs(runner, seed):
+    assert_same_compiled(runner, seed, machine_for(runner, seed))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(CPU_SEEDS, CUDA_SEEDS))
+def test_more_random_programs_on_a_gpu(cupy, seed):
+    assert_same_compiled(gpu := open_device("cuda"), seed, machine_for(gpu, seed))
+
+
+@pytest.mark.parametrize("seed", [2, 5, 9, 12])
+def test_a_gpus_tilings_are_right_on_the_cpu(seed):
+    cpu = open_device("cpu")
+    assert_same_compiled(cpu, seed, GpuOnCpu(target_of(cpu).machine, H100))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generated_source_compiles(seed):
+    pytest.importorskip("cuda.pathfinder")
+    program = random_program(seed)
+    prepared = Traced(program.transformed, *program.inputs).prepared_for([T4, H100][seed % 2])
+    assert any(each.startswith("row kernel") for each in prepared.kernels)
+
+
+def book(axis):
+    def loss(shift, hazard, cash):
+        rates = hazard.astype(shift.dtype) * np.exp(np.expand_dims(shift, 1 - axis))
+        return np.sum(np.cumprod(1 - rates, axis) * cash)
+
+    return value_and_grad(loss)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(1, "f4"), (7, "f8"), (96, "f2"), (100, bfloat16), (361, "f4"), (1030, "f8"), (5000, "f4")],
+)
+def test_any_row_length_on_either_axis(runner, axis, length, dtype):
+    wide = "f8" if dtype == "f8" else "f4"
+    shift = RNG.normal(0, 0.1, length).astype(wide)
+    hazard, cash = (RNG.uniform(0, high, (67, length)).astype(dtype) for high in (1 / length, 1))
+    rates = hazard.astype("f8") * np.exp(shift.astype("f8")) / 2
+    paid = np.cumprod(1 - rates, 1) * cash.astype("f8")
+    later = np.cumsum(paid[:, ::-1], 1)[:, ::-1]
+    given = [each if axis else each.T.copy() for each in (hazard, cash)]
+    value, slopes = Traced(book(axis), shift - np.log(2, dtype=wide), *given).compiled(runner)
+    tolerance = 1e-12 if dtype == "f8" else 3e-6
+    np.testing.assert_allclose(value, paid.sum(), tolerance)
+    np.testing.assert_allclose(slopes, -(later * rates / (1 - rates)).sum(0), tolerance)
+
+
+def test_a_stencil_passes_values_between_threads(runner):
+    def heated(u):
+        for _ in range(6):
+            u = u + 0.2 * (np.roll(u, 1, 1) - 2 * u + np.roll(u, -1, 1)) - 0.1 * np.tanh(u)
+        return u
+
+    u = RNG.normal(size=(300, 100))
+    traced = Traced(heated, u)
+    assert len(traced.prepared_for(target_of(runner).machine).kernels) == 1
+    np.testing.assert_allclose(traced.compiled(runner), heated(u), atol=1e-13)
+
+
+def test_rows_may_lie_on_two_axes_around_a_scan(runner):
+    def loss(gain, a, b):
+        return np.sum(functions.linear_recurrence(a, b * gain, 1) * a)
+
+    a, b = RNG.uniform(0.5, 1, (2, 3, 80, 48))
+    slopes = Traced(value_and_grad(loss), np.ones(48), a, b).compiled(runner)[1]
+    np.testing.assert_allclose(slopes, np.sum(functions.linear_recurrence(a, b, 1) * a, (0, 1)))
+
+
+def test_a_loop_that_draws_noise_has_the_stream_of_its_seed(runner):
+    def loss(scale):
+        def turn(total, number):
+            return total + scale * functions.normal((3, number), 5000, "f4") ** 2, None
+
+        return np.sum(functions.scan(turn, np.zeros(5000, "f4"), np.arange(40))[0])
+
+    squares = sum(np.sum(functions.normal((3, n), 5000) ** 2) for n in range(40))
+    found = Traced(value_and_grad(loss), np.array(2, "f4")).compiled(runner)
+    np.testing.assert_allclose(found, [2 * squares, squares], 1e-6)
+
+
+def test_float32_normals_are_the_float64_ones_rounded(runner):
+    found = Traced(lambda one: functions.normal(9, 200_000, "f4") * one, np.float32(1))
+    np.testing.assert_allclose(found.compiled(runner), functions.normal(9, 200_000), 1e-6)
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_an_index_out_of_range_names_its_step(runner, in_loop):
+    def loss(table, ages):
+        if not in_loop:
+            return np.sum(np.exp(table[ages]))
+        turn = lambda total, row: (total + table[row], None)  # noqa: E731
+        return np.sum(functions.scan(turn, np.zeros(ages.shape[1]), ages)[0])
+
+    ages = RNG.integers(-9, 9, (40, 300))
+    traced = Traced(value_and_grad(loss), np.zeros(9), ages)
+    np.testing.assert_array_equal(traced.compiled(runner)[1], np.bincount(ages.ravel() % 9))
+    ages[17, 299] = -10
+    with pytest.raises(InvalidArgumentError, match=r"step '\w+'.*index -10 is out of range"):
+        traced.compiled(runner)
+
+
+def test_a_long_kernel_runs_in_slices_and_can_be_stopped(runner, device, monkeypatch):
+    name = "cuda.SLICE_WORK" if device == "cuda" else "cpu.MOST_BLOCK_WORK"
+    monkeypatch.setattr(f"gradserve_kernels.generated.{name}", 1000)
+    x = RNG.integers(0, 9, (1_500_001, 2)).astype("f4")
+    traced = Traced(lambda x: (np.sum(x * x, 0), np.max(x + 1)), x)
+    job = traced.prepared_for(target_of(runner).machine).job(traced.tensors)
+    sums, greatest = traced.results(runner, job)
+    np.testing.assert_array_equal(sums, np.sum(x * x, 0, dtype="f8").astype("f4"))
+    assert greatest == 9
+    with pytest.raises(StopError):
+        Counting(stop_at=4).run(device, job._replace(recordings=None))
+
+
+def test_replays_follow_their_arguments_and_repeat_their_bits(runner):
+    """On a GPU, the second call records a graph, and later ones replay it around a BLAS call."""
+
+    def function(w, x, labels):
+        logits = np.tanh(x @ w)
+        return np.mean(logits[np.arange(len(x)), labels]), logits
+
+    w, x = RNG.normal(size=(40, 40)), RNG.normal(size=(2000, 40))
+    labels = RNG.integers(0, 40, 2000)
+    traced = Traced(function, w, x, labels)
+    job = traced.prepared_for(target_of(runner).machine).job(traced.tensors)
+    first = traced.results(runner, job)
+    for _ in range(4):
+        for ours, earlier in zip(traced.results(runner, job), first, strict=True):
+            np.testing.assert_array_equal(ours, earlier)
+    w *= 0.5
+    for ours, expected in zip(traced.results(runner, job), function(w, x, labels), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-12)
+    labels[5] = 40
+    with pytest.raises(InvalidArgumentError, match="index 40 is out of range"):
+        traced.results(runner, job)
+
+
+def test_a_loop_that_mixes_rows_still_runs_its_turns_as_kernels(runner):
+    def turn(state, noise):
+        state = np.tanh(state - np.mean(state)) + noise
+        return state, np.max(state)
+
+    def function(first, noises):
+        return functions.scan(turn, first, noises)
+
+    first, noises = RNG.normal(size=5000), RNG.normal(size=(6, 5000))
+    traced = Traced(function, first, noises)
+    job = traced.prepared_for(target_of(runner).machine).job(traced.tensors)
+    for _ in range(3):
+        pairs = zip(
+            optree.tree_leaves(traced.results(runner, job)), function(first, noises), strict=True
+        )
+        for ours, expected in pairs:
+            np.testing.assert_allclose(ours, expected, atol=1e-12)
