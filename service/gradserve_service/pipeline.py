@@ -25,6 +25,7 @@ from gradserve_service.codec.encodings import (
     encoding_for,
 )
 from gradserve_service.execution.admission import Claim, Memory
+from gradserve_service.execution.buffers import drop_tracebacks
 from gradserve_service.execution.executor import Runnable
 from gradserve_service.execution.planning import PlanningProcesses
 from gradserve_service.http.exchange import Exchange
@@ -140,7 +141,12 @@ class Pipeline:
 
         async def on_thread(**changes: Any) -> CheckedRequest:
             given, limiter = received._replace(**changes), self._check_limiters[claim.key]
-            return await anyio.to_thread.run_sync(check, given, limiter=limiter)
+            try:
+                return await anyio.to_thread.run_sync(check, given, limiter=limiter)
+            except NeedsProcessError as needed:
+                # From Python 3.12 on, its frames would keep this whole request's tensors alive.
+                drop_tracebacks(needed)
+                raise
 
         with suppress(NeedsProcessError):
             return await on_thread(may_plan=True)

@@ -17,6 +17,7 @@ import httpx
 
 from gradserve.http.destination import Destination
 from gradserve.http.responses import RawResponse
+from gradserve.http.vigil import Vigil
 from gradserve.http.wire import Body
 
 MOST_IDLE_CONNECTIONS = 64
@@ -27,7 +28,7 @@ BUFFERED_BYTES = 16 * 1024
 SMALL_BODY_BYTES = 256 * 1024
 _USUAL_HEAD = re.compile(
     rb"HTTP/1\.1 200 OK\r\n(?:date: .*\n)?content-type: application/msgpack\r\n"
-    rb"content-length: (\d{1,9})\r\nx-request-id: .*\nserver-timing: .*\n"
+    rb"content-length: (\d{1,9})\r\nx-request-id: .*\nserver-timing: (.*)\n"
     rb"x-gradserve-protocol: .*\nx-call-id: (.{32})\r\n\r\n"
 )
 
@@ -87,6 +88,7 @@ class Connection:
         self._watch = select.poll() if hasattr(select, "poll") else None
         if self._watch:
             self._watch.register(sock, select.POLLIN)
+        self._vigil = Vigil(sock)
         self._is_sent = self.is_reusable = False
 
     def send(self, head: bytes, body: Body | None, pieces: Iterable[bytes]) -> None:
@@ -111,13 +113,16 @@ class Connection:
 
         Any other is left for `response`, whose parsing would take a fifth of a small call.
         """
+        if self._watch:
+            self._vigil.keep(self._watch.poll)
         found = _USUAL_HEAD.match(self._reader.peek())
         if (
             not found
-            or found[2] != request_id.encode()
+            or found[3] != request_id.encode()
             or (size := int(found[1])) > SMALL_BODY_BYTES
         ):
             return None
+        self._vigil.note_reply(found[2])
         start = found.end()
         if len(reply := self._reader.read(start + size)) < start + size:
             raise httpx.RemoteProtocolError("the answer was cut short")
