@@ -196,3 +196,8 @@ def test_a_loop_that_mixes_rows_still_runs_its_turns_as_kernels(runner):
         )
         for ours, expected in pairs:
             np.testing.assert_allclose(ours, expected, atol=1e-12)
+
+
+def test_empty_tensors_are_left_to_the_fixed_kernels(runner):
+    found = Traced(lambda x: np.sum(np.cumsum(x * 2, 1), (0, 1)) + 1, np.zeros((3, 0, 4)))
+    np.testing.assert_array_equal(found.compiled(runner), np.ones(4))

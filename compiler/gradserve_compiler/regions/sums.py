@@ -59,7 +59,8 @@ def split_sums(program: Program) -> Program:
         if equation.primitive is SUM and len(axes := equation.params["axes"]) > 1:
             (x,), (out,) = operands, equation.results
             for axis in axes if kind_of(x.dtype) == "f" else ():
-                if (x.shape, axis) in scanned and 1 < out.size > LONGEST_UNSPLIT / x.shape[axis]:
+                row = out.size * x.shape[axis]
+                if (x.shape, axis) in scanned and out.size > 1 and row > LONGEST_UNSPLIT:
                     return [convert(SUM(SUM(in_double(x), axes=(axis,)), axes=axes), x.dtype)]
         return equation.primitive.bind(operands, equation.params)
 
