@@ -148,3 +148,23 @@ def test_a_quotient_or_a_root_that_is_whole_is_exact(generated):
     quotients, roots = generated(lambda x, y: (x * y / y, np.sqrt(x * x)), x, y)
     np.testing.assert_array_equal(quotients, x)
     np.testing.assert_array_equal(roots, x)
+
+
+def test_a_sum_takes_its_terms_as_they_were_rounded(generated):
+    x = rows_of([1e8 + 1, -1e8, 0.5], dtype="f8")
+    assert_rows(generated(lambda x: x.astype("f4").sum(1), x), 0.5)
+
+
+def test_the_logarithm_of_a_power_of_its_base_is_whole(generated):
+    exponents = np.arange(16.0)
+    found = generated(lambda x, y: np.log10(x) + np.log2(y), 10**exponents, 2**exponents)
+    np.testing.assert_array_equal(found, 2 * exponents)
+
+
+def test_a_loops_factor_is_not_moved_into_its_sum(device):
+    def likelihood(counts, chances):
+        turn = lambda total, x: (total + x[0].sum() * np.log(x[1]), None)  # noqa: E731
+        return functions.scan(turn, 0.0, (counts, chances))[0]
+
+    counts = np.tile([0.0, 2.0], (3, 2000))
+    assert Traced(likelihood, counts, np.array([0.5, 0, 0.5])).compiled(open_device(device)) == -INF

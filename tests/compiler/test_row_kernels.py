@@ -201,3 +201,15 @@ def test_a_loop_that_mixes_rows_still_runs_its_turns_as_kernels(runner):
 def test_empty_tensors_are_left_to_the_fixed_kernels(runner):
     found = Traced(lambda x: np.sum(np.cumsum(x * 2, 1), (0, 1)) + 1, np.zeros((3, 0, 4)))
     np.testing.assert_array_equal(found.compiled(runner), np.ones(4))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("i1", 5), ("i2", 30), ("i8", 100)])
+def test_idle_threads_add_nothing_to_masks_and_integers(runner, dtype, length):
+    def function(x):
+        mask, x = x > 0, x + 1
+        found = [mask.any(1), mask.all(1), mask.any(), mask.all(0), x.max(1), x.min(), x.sum(1)]
+        return [*found, np.maximum.accumulate(x, 1)]
+
+    x = np.repeat(RNG.integers(-3, 3, (301, 1)), length, 1).astype(dtype)
+    for found, expected in zip(Traced(function, x).compiled(runner), function(x), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

@@ -41,7 +41,7 @@ def misbehave(rows, backend):
     def hang():
         (folder / "held").touch()
         # Never brief, or the next one would hang on the event loop.
-        time.sleep(0.01)
+        time.sleep(0.02)
         while not (folder / "release").exists():
             time.sleep(0.01)
 

@@ -34,7 +34,7 @@ _INTRINSICS |= {op: op for op in ("sqrt", "floor", "ceil", "trunc", "rint", "cop
 LIBRARY = {"power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2"}
 LIBRARY |= {"arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh"}
 LIBRARY |= {op: op for op in ("sin", "cos", "tan", "sinh", "cosh", "exp2", "hypot", "cbrt")}
-LIBRARY |= {op: op for op in ("erf", "erfc", "fmod", "nextafter")}
+LIBRARY |= {op: op for op in ("log10", "erf", "erfc", "fmod", "nextafter")}
 OPS = {*_BINARY, *_INTRINSICS, *LIBRARY, "negative", "logical_not", "maximum", "minimum"}
 OPS |= {"keep", "select", "absorbing_multiply"}
 # Without these, LLVM leaves a CPU's widest vectors unused.

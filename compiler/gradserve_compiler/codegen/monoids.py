@@ -31,13 +31,7 @@ def wide_type(dtype: DType) -> DType:
 
 def sums(dtype: DType) -> Monoid:
     """They are formed in that dtype."""
-
-    def of(x: Scalar) -> State:
-        # A wide number that was only just rounded is taken as it was, which saves a conversion.
-        was_wide = x.op == "convert" and x.dtype == F4 and x.arguments[0].dtype == dtype
-        return (x.arguments[0] if was_wide else x.to(dtype),)
-
-    return Monoid((0,), of, lambda a, b: (a[0] + b[0],))
+    return Monoid((0,), lambda x: (x.to(dtype),), lambda a, b: (a[0] + b[0],))
 
 
 def in_pairs(monoid: Monoid, states: Sequence[State]) -> State:
@@ -68,7 +62,7 @@ def extremes(dtype: DType, op: str) -> Monoid:
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
     return Monoid(
         (low if op == "maximum" else high,),
-        lambda x: (x.to(I8) if x.dtype == MASK else x,),
+        lambda x: (x,),
         lambda a, b: (a[0].code.apply(op, a[0], b[0]),),
     )
 

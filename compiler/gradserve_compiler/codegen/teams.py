@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradserve_compiler.codegen.indices import Index, Indexer, Point, Variable, index_of
 from gradserve_compiler.codegen.monoids import Monoid, State
-from gradserve_compiler.codegen.scalars import I4, Code, Scalar, Scope, machine_type
+from gradserve_compiler.codegen.scalars import I4, I8, Code, Scalar, Scope, machine_type
 from gradserve_compiler.regions.rows import UnfitError
 from gradserve_core.dtypes import MASK, DType, Shape
 
@@ -171,7 +171,9 @@ class Team:
         return self.code.pure("shuffle", [x, source], x.dtype, way)
 
     def state(self, monoid: Monoid, elements: Sequence[Scalar], is_real: Scalar) -> State:
-        pairs = zip(elements, monoid.padding, strict=True)
+        # A mask could not hold the padding of a maximum.
+        numbers = [x.to(I8) if x.dtype == MASK else x for x in elements]
+        pairs = zip(numbers, monoid.padding, strict=True)
         return monoid.of(*[is_real.select(x, padding) for x, padding in pairs])
 
     def total(

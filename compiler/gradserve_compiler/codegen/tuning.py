@@ -92,9 +92,9 @@ class _Lengths(NamedTuple):
 
 @dataclass
 class Budget:
-    """What is left for all the searches of one program. This many take about ten seconds."""
+    """What is left for all the searches of one program. At first it is worth about ten seconds."""
 
-    statements: int = 300_000
+    statements: int = 400_000
 
 
 def tuned(region: Region, machine: Machine, budget: Budget) -> Tuned:

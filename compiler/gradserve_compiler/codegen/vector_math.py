@@ -179,7 +179,6 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
 }
 FUNCTIONS |= {
     "log2": lambda x: _logarithm(x, lambda part, n: part.times_plus(1 / LN_2, n)),
-    "log10": lambda x: (log(x.to(F8)) / math.log(10)).to(x.dtype),
     "clip_below": lambda x, y: x.code.apply("maximum", x, y),
     "clip_above": lambda x, y: x.code.apply("minimum", x, y),
     "ndtr": lambda x: (x.code.apply("erfc", x.to(F8) * -math.sqrt(0.5)) * 0.5).to(x.dtype),

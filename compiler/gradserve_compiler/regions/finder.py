@@ -17,15 +17,15 @@ from gradserve_compiler.regions.grouping import (
     weight,
     work_of,
 )
-from gradserve_compiler.regions.rows import VIEWS, Region, UnfitError, is_arange
+from gradserve_compiler.regions.rows import VIEWS, OutOfTimeError, Region, UnfitError, is_arange
 from gradserve_compiler.transforms.simplify import forward_writes
 from gradserve_core.dtypes import TensorType
 from gradserve_core.ir import Constant, Equation, Primitive, Program, Value
 from gradserve_core.primitives.gather import SCATTER_ADD
 from gradserve_core.primitives.linalg import DOT
 
-# A longer region takes the compiler too long. So do more regions, counting those that do not fit.
-MOST_EQUATIONS, MOST_TRIES = 3000, 96
+# A longer region takes the compiler too long.
+MOST_EQUATIONS = 3000
 # Moving a byte takes as long as about this many additions.
 WORK_PER_BYTE = 3
 
@@ -51,10 +51,13 @@ REGION = _Unlisted(
 
 
 class Finder:
-    """`generate` may raise UnfitError. `cuts` gathers equations that end a region, and why."""
+    """`generate` may raise UnfitError or OutOfTimeError.
+
+    `cuts` gathers equations that end a region, and why.
+    """
 
     def __init__(self, limits: Limits, generate: Callable[[Region], object]) -> None:
-        self._limits, self._generate, self._tries = limits, generate, 0
+        self._limits, self._generate = limits, generate
         self.cuts: list[tuple[Equation, str]] = []
 
     def with_regions(self, program: Program) -> Program:
@@ -104,12 +107,12 @@ class Finder:
             return None
         if len(working) > MOST_EQUATIONS:
             raise UnfitError("one kernel for all of it would be too long")
-        self._tries += 1
-        if self._tries > MOST_TRIES:
-            self.cuts.append((working[0], "the program has as many generated kernels as it may"))
+        try:
+            kernel = self._generate(region)
+        except OutOfTimeError:
+            self.cuts.append((working[0], "the program has as much generated code as it may"))
             return None
-        types = tuple(TensorType(x.shape, x.dtype) for x in outputs)
-        params = {"kernel": self._generate(region), "types": types}
+        params = {"kernel": kernel, "types": tuple(TensorType(x.shape, x.dtype) for x in outputs)}
         return Equation(REGION, inputs, params, outputs, working[0].origin)
 
     def _halves(self, equations: Sequence[Equation], family: Family, reason: str) -> list[Group]:

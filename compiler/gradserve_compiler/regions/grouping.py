@@ -127,7 +127,7 @@ class Grouper:
         for equation in self._program.equations[
             min(places, default=0) : max(places, default=0) + 1
         ]:
-            own = max([waits.get(x, 0) for x in equation.operands])
+            own = max([waits.get(x, 0) for x in equation.operands], default=0)
             if found := links.get(equation.results[0]):
                 most, own = max(most, own), own + found.is_total
             waits.update(dict.fromkeys(equation.results, own))

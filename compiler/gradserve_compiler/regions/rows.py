@@ -263,3 +263,7 @@ class Region(NamedTuple):
 
 class UnfitError(Exception):
     """The region cannot become a kernel in this way. The text says why, for users."""
+
+
+class OutOfTimeError(Exception):
+    """No more regions of this program are to be tried, since compiling has taken long enough."""

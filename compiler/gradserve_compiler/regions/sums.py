@@ -11,7 +11,7 @@ from gradserve_core.ir import Equation, Program, Value, closed, constant, evalua
 from gradserve_core.primitives import elementwise
 from gradserve_core.primitives.elementwise import convert, in_double
 from gradserve_core.primitives.linalg import DOT
-from gradserve_core.primitives.reduce import MEAN, SUM, kept_shape, lane_length
+from gradserve_core.primitives.reduce import MEAN, SUM, lane_length
 from gradserve_core.primitives.shape import RESHAPE, reshape
 
 # Outside a scan, sums are joined only where so many are alike that they would crowd the registers.
@@ -125,10 +125,6 @@ class _Delayer:
         other = operands[given[0] is found] if len(operands) == 2 else None
         if primitive is elementwise.add and other and other.shape == out.shape:
             return _Sum(terms, axes, reshape(rest, out.shape) + other if rest else other)
-        if primitive is elementwise.multiply and other and self._is_body and not rest:
-            shape = kept_shape(terms.shape, axes) if other.size == out.size else ()
-            if other.size in (1, out.size):
-                return _Sum(in_double(terms) * in_double(reshape(other, shape)), axes)
         return None
 
     def _scan(self, equation: Equation, operands: Values) -> Values:

@@ -1,6 +1,5 @@
 """Runs a schedule on a GPU. A freed buffer is reused only on this stream, so in launch order."""
 
-from functools import partial
 from typing import Any
 
 import cupy
@@ -9,10 +8,10 @@ from gradserve_compiler.running import Backend, Bound, KernelCall
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.cuda.recording import Recorder, active_recorder
 from gradserve_kernels.runtime.cuda.runtime import aligned, copy, pace
-from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.job import Array, implementation
 
 _BACKEND = Backend(cupy.empty, copy, pace, lambda call, given: call.run("cuda", given))
-# These only queue their own kernels, so a CUDA graph can hold them. CuPy keeps cuBLAS out of one.
+# These only queue their own kernels, so a CUDA graph can hold them.
 _QUEUING = {
     f"gradserve_kernels.{name}"
     for name in [
@@ -26,6 +25,8 @@ _QUEUING = {
         "scan.forward",
     ]
 }
+# These have a `record` of their own.
+_RECORDING = {"gradserve_kernels.linalg.matmul", "gradserve_kernels.index.verdict"}
 
 
 def _recording_into(recorder: Recorder) -> Backend:
@@ -37,8 +38,10 @@ def _recording_into(recorder: Recorder) -> Backend:
         if call.family in _QUEUING and call.work <= SLICE_WORK:
             recorder.capture(call.work)
             call.run("cuda", arguments)
+        elif call.family in _RECORDING:
+            implementation(call.family, "cuda").record(recorder, call.spec, **arguments)
         else:
-            recorder.add_call(partial(call.run, "cuda"), arguments, call.work)
+            recorder.add_call(lambda **given: call.run("cuda", given), arguments, call.work)
 
     return Backend(cupy.empty, recorded_copy, lambda work: None, launch)
 

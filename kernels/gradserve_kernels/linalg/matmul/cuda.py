@@ -1,5 +1,8 @@
 """Multiplies with cuBLAS. CuPy's own matmul would copy the result, and often the factors."""
 
+from collections.abc import Callable
+from functools import partial
+
 import cupy
 import numpy as np
 
@@ -7,6 +10,7 @@ from gradserve_core.dtypes import DType
 from gradserve_kernels.linalg.matmul import Multiplication
 from gradserve_kernels.runtime.compiling import compiling
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
+from gradserve_kernels.runtime.cuda.recording import Recorder
 from gradserve_kernels.runtime.cuda.runtime import pace
 from gradserve_kernels.runtime.job import Array
 
@@ -19,7 +23,7 @@ _ADDRESSES = {dtype: each.ctypes.data for dtype, each in _ZERO_AND_ONE.items()}
 
 def run(spec: Multiplication, x: Array, y: Array, out: Array) -> None:
     x, y = spec.factors(x, y)
-    if spec.product.work <= SLICE_WORK and max(spec.product[:4]) <= LONGEST_ROW:
+    if _is_one_call(spec):
         _multiply(x, y, out, False)
         return
     for in_x, in_y, in_out, adds in spec.product.blocks(SLICE_WORK):
@@ -30,23 +34,42 @@ def run(spec: Multiplication, x: Array, y: Array, out: Array) -> None:
             part[...] = result
 
 
+def record(recorder: Recorder, spec: Multiplication, **tensors: Array) -> None:
+    """CuPy keeps cuBLAS out of a graph, so the call's arguments are only worked out ahead."""
+    if _is_one_call(spec):
+        x, y = spec.factors(tensors["x"], tensors["y"])
+        recorder.add_call(_bound(x, y, tensors["out"], False), {}, spec.product.work)
+    else:
+        recorder.add_call(partial(run, spec), tensors, spec.product.work)
+
+
+def _is_one_call(spec: Multiplication) -> bool:
+    return spec.product.work <= SLICE_WORK and max(spec.product[:4]) <= LONGEST_ROW
+
+
 def _reachable(x: Array) -> Array:
     return x if max(x.strides[1:]) // x.itemsize <= LONGEST_ROW else x.copy()
 
 
 def _multiply(x: Array, y: Array, out: Array, adds: bool) -> None:
-    """cuBLAS sees each C-ordered matrix as its transpose, so it is given y and then x."""
-    (stack, m, k), n, dtype = x.shape, y.shape[2], x.dtype
-    one = _ADDRESSES[dtype] + dtype.itemsize
-    (y_op, *right), (x_op, *left), (_, *result) = (_matrix(each, stack) for each in (y, x, out))
-    with compiling(__name__, dtype):
-        from cupy.cuda import cublas
+    with compiling(__name__, x.dtype):
+        _bound(x, y, out, adds)()
 
-        gemm = getattr(cublas, f"{_LETTERS[dtype]}gemm{'StridedBatched' * (stack > 1)}")
-        scale, handle = one if adds else _ADDRESSES[dtype], cupy.cuda.device.get_cublas_handle()
-        gemm(
-            handle, y_op, x_op, n, m, k, one, *right, *left, scale, *result, *[stack] * (stack > 1)
-        )
+
+def _bound(x: Array, y: Array, out: Array, adds: bool) -> Callable[[], None]:
+    """cuBLAS sees each C-ordered matrix as its transpose, so it is given y and then x."""
+    # This import is late because it loads the library.
+    from cupy.cuda import cublas
+
+    (stack, m, k), n, dtype = x.shape, y.shape[2], x.dtype
+    zero = _ADDRESSES[dtype]
+    one = zero + dtype.itemsize
+    (y_op, *right), (x_op, *left), (_, *result) = (_matrix(each, stack) for each in (y, x, out))
+    gemm = getattr(cublas, f"{_LETTERS[dtype]}gemm{'StridedBatched' * (stack > 1)}")
+    given = [y_op, x_op, n, m, k, one, *right, *left, one if adds else zero, *result]
+    given += [stack] * (stack > 1)
+    # Each thread has a handle of its own.
+    return lambda: gemm(cupy.cuda.device.get_cublas_handle(), *given)
 
 
 def _matrix(x: Array, stack: int) -> list[int]:

@@ -26,6 +26,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.segments: list[Segment] = []
+        self.last_calls: list[Segment] = []
         self._stream, self._work = cupy.cuda.get_current_stream(), -1
 
     def capture(self, work: int) -> None:
@@ -37,13 +38,18 @@ class Recorder:
             self._work = 0
         self._work += work
 
-    def add_call(self, call: Callable[[Any], None], given: Mapping[str, Any], work: int) -> None:
+    def add_call(self, call: Callable[..., None], given: Mapping[str, Any], work: int) -> None:
+        """Each replay will make `call(**given)` at this point, outside any graph."""
         self.end_graph()
         arguments = {
             name: array_at(x.data.ptr, x.shape, x.dtype) if type(x) is cupy.ndarray else x
             for name, x in given.items()
         }
-        self.segments.append(Segment(partial(call, arguments), work))
+        self.segments.append(Segment(partial(call, **arguments), work))
+
+    def add_last_call(self, call: Callable[[], None]) -> None:
+        """Each replay will make the call after all else has been queued."""
+        self.last_calls.append(Segment(call, 0))
 
     def end_graph(self) -> None:
         if (work := self._work) >= 0:

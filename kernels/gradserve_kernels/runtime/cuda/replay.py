@@ -71,7 +71,7 @@ class _Recording:
             if end > middle and not is_tiny:
                 recorder.capture(0)
                 transfer(pinned + middle, address + middle, end - middle)
-        self._segments, self.address = recorder.segments, address
+        self._segments, self.address = recorder.segments + recorder.last_calls, address
 
     def replay(self, tensors: Sequence[Array]) -> dict[str, float]:
         start = perf_counter()
