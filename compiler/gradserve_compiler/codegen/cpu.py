@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradserve_compiler.codegen.llvm_source import LIBRARY, OPS, llvm_source, span_limit
+from gradserve_compiler.codegen.llvm_source import LIBRARY, OPS, llvm_source, piece_size
 from gradserve_compiler.codegen.scalars import F8, I8, Scalar
 from gradserve_compiler.codegen.tuning import Tuned
 from gradserve_compiler.codegen.vector_math import FUNCTIONS
@@ -64,8 +64,10 @@ class Cpu(NamedTuple):
         return 0 if x.op in _FREE else _COSTS.get(x.op, 1) * (1 + is_wide)
 
     def access_cost(self, offsets: NDArray[np.int64] | None, itemsize: int) -> float:
-        span = self.lanes**2 if offsets is None else int(np.ptp(offsets)) + 1
-        return span / self.lanes if span <= span_limit(self.lanes) else 1.5 * self.lanes
+        if offsets is None or not (size := piece_size(offsets.tolist())):
+            return 1.5 * self.lanes
+        pieces = len(offsets) // size
+        return pieces * (1 + max(1, (int(np.ptp(offsets[:size])) + 1) / size)) - 1
 
     def crowding(self, registers: int, threads: int) -> float:
         """What does not fit the registers goes to the first cache, and then to the second."""

@@ -1,7 +1,7 @@
 """Writes a thread's code as LLVM's, in which each value is a vector with a lane for each thread."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -37,6 +37,8 @@ LIBRARY |= {op: op for op in ("sin", "cos", "tan", "sinh", "cosh", "exp2", "hypo
 LIBRARY |= {op: op for op in ("log10", "erf", "erfc", "fmod", "nextafter")}
 OPS = {*_BINARY, *_INTRINSICS, *LIBRARY, "negative", "logical_not", "maximum", "minimum"}
 OPS |= {"keep", "select", "absorbing_multiply"}
+# Elements are loaded in pieces of at least so many, at most so far apart. Others are gathered.
+LEAST_PIECE, MOST_STRIDE = 4, 4
 # Without these, LLVM leaves a CPU's widest vectors unused.
 _WIDTHS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
 _ATTRIBUTES = f"attributes #0 = {{ nounwind {_WIDTHS} }}"
@@ -92,8 +94,10 @@ class _Source:
         return self._numbers(_element(dtype), [text] * self._lanes)
 
     def _shuffled(self, x: str, element: str, sources: Iterable[int]) -> str:
-        order = self._numbers("i32", sources)
-        return self._add(self._vector(element), f"shufflevector {x}, {_kind(x)} poison, {order}")
+        order = self._numbers("i32", listed := list(sources))
+        return self._add(
+            self._vector(element, len(listed)), f"shufflevector {x}, {_kind(x)} poison, {order}"
+        )
 
     def _splat(self, x: str) -> str:
         one = self._vector(element := _kind(x), 1)
@@ -301,12 +305,24 @@ class _Source:
 
     def _load(self, x: Scalar, memory: str, base: str) -> str:
         element, offsets = _stored(x.arguments[0].dtype), self._offsets(x)
-        if offsets is not None and (span := max(offsets) - min(offsets) + 1) <= span_limit(
-            self._lanes
-        ):
-            kind, start = self._vector(element, span), self._address(x, memory, base, min(offsets))
-            whole = self._add(kind, f"load {kind}, {start}, align 1")
-            return self._shuffled(whole, element, [n - min(offsets) for n in offsets])
+
+        def piece(own: Sequence[int]) -> str:
+            kind = self._vector(element, max(own) - min(own) + 1)
+            whole = self._add(
+                kind, f"load {kind}, {self._address(x, memory, base, min(own))}, align 1"
+            )
+            return self._shuffled(whole, element, [n - min(own) for n in own])
+
+        if offsets is not None and (size := piece_size(offsets)):
+            pieces = [piece(offsets[at : at + size]) for at in range(0, self._lanes, size)]
+            while len(pieces) > 1:
+                order, kind = (
+                    self._numbers("i32", range(size := 2 * size)),
+                    self._vector(element, size),
+                )
+                pairs = zip(pieces[::2], pieces[1::2], strict=True)
+                pieces = [self._add(kind, f"shufflevector {a}, {b}, {order}") for a, b in pairs]
+            return pieces[0]
         kind, name = self._vector(element), f"v{self._lanes}{_suffix(element)}.v{self._lanes}p0"
         given = self._addresses(x, memory, base), "i32 1", self._constant(1, MASK), f"{kind} poison"
         return self._call(kind, f"llvm.masked.gather.{name}", *given)
@@ -321,9 +337,15 @@ class _Source:
         self._call("void", f"llvm.masked.{name}", value, place, "i32 1", when)
 
 
-def span_limit(lanes: int) -> int:
-    """Elements that lie within so many of each other are loaded together, and then sorted out."""
-    return 4 * lanes
+def piece_size(offsets: Sequence[int]) -> int:
+    """So many lanes at a time have elements close enough to load together. It is 0 if too few do."""
+    size = len(offsets)
+    while size >= min(LEAST_PIECE, len(offsets)):
+        pieces = [offsets[at : at + size] for at in range(0, len(offsets), size)]
+        if all(max(each) - min(each) < MOST_STRIDE * size for each in pieces):
+            return size
+        size //= 2
+    return 0
 
 
 def _kind(operand: str) -> str:

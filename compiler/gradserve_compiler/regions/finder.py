@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradserve_compiler.regions.admitting import Limits
+from gradserve_compiler.regions.admitting import Limits, is_pointwise
 from gradserve_compiler.regions.grouping import (
-    LAUNCH_ELEMENTS,
     Family,
     Group,
     Grouper,
@@ -26,6 +25,8 @@ from gradserve_core.primitives.linalg import DOT
 
 # A longer region takes the compiler too long.
 MOST_EQUATIONS = 3000
+# A single elementwise step is worth a kernel from this many elements on.
+LEAST_ALONE = 1 << 16
 # Moving a byte takes as long as about this many additions.
 WORK_PER_BYTE = 3
 
@@ -202,5 +203,7 @@ def _is_in(equation: Equation | None, family: Family) -> bool:
 
 
 def _gains_alone(equation: Equation) -> bool:
-    is_long_arange = is_arange(equation) and equation.results[0].size > LAUNCH_ELEMENTS
-    return equation.primitive.has_body or equation.primitive in (DOT, SCATTER_ADD) or is_long_arange
+    if equation.primitive.has_body or equation.primitive in (DOT, SCATTER_ADD):
+        return True
+    is_costly = is_arange(equation) or (is_pointwise(equation) and work_of(equation) > 1)
+    return is_costly and equation.results[0].size > LEAST_ALONE
