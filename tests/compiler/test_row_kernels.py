@@ -190,7 +190,8 @@ def test_a_loop_that_mixes_rows_still_runs_its_turns_as_kernels(runner):
     first, noises = RNG.normal(size=5000), RNG.normal(size=(6, 5000))
     traced = Traced(function, first, noises)
     job = traced.prepared_for(target_of(runner).machine).job(traced.tensors)
-    for _ in range(3):
+    # On a GPU, each call's memory is freed and then allocated again at the recorded address.
+    for _ in range(20):
         pairs = zip(
             optree.tree_leaves(traced.results(runner, job)), function(first, noises), strict=True
         )

@@ -7,7 +7,6 @@ call of a millisecond. A CPU's server needs the cores itself, and a distant one 
 import os
 import re
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from ipaddress import ip_address
@@ -53,7 +52,7 @@ class Vigil:
 
 
 def _has_cores_to_spare() -> bool:
-    return sys.platform == "linux" and len(os.sched_getaffinity(0)) >= LEAST_CORES
+    return hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) >= LEAST_CORES
 
 
 def _is_local(sock: socket.socket) -> bool:

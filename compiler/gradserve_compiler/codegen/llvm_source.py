@@ -338,7 +338,7 @@ class _Source:
 
 
 def piece_size(offsets: Sequence[int]) -> int:
-    """So many lanes at a time have elements close enough to load together. It is 0 if too few do."""
+    """So many lanes at a time have elements close enough to load together, or 0 if too few."""
     size = len(offsets)
     while size >= min(LEAST_PIECE, len(offsets)):
         pieces = [offsets[at : at + size] for at in range(0, len(offsets), size)]

@@ -6,12 +6,13 @@ import cupy
 
 from gradserve_compiler.running import Backend, Bound, KernelCall
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
+from gradserve_kernels.runtime.cuda.moving.cuda import move
 from gradserve_kernels.runtime.cuda.recording import Recorder, active_recorder
 from gradserve_kernels.runtime.cuda.runtime import aligned, copy, pace
 from gradserve_kernels.runtime.job import Array, implementation
 
 _BACKEND = Backend(cupy.empty, copy, pace, lambda call, given: call.run("cuda", given))
-# These only queue their own kernels, so a CUDA graph can hold them.
+# These queue nothing but their own kernels, so a CUDA graph can hold them.
 _QUEUING = {
     f"gradserve_kernels.{name}"
     for name in [
@@ -32,7 +33,7 @@ _RECORDING = {"gradserve_kernels.linalg.matmul", "gradserve_kernels.index.verdic
 def _recording_into(recorder: Recorder) -> Backend:
     def recorded_copy(target: Array, source: Array) -> None:
         recorder.capture(0)
-        copy(target, source)
+        move(target.data.ptr, source.data.ptr, target.nbytes)
 
     def launch(call: KernelCall, arguments: dict[str, Any]) -> None:
         if call.family in _QUEUING and call.work <= SLICE_WORK:
@@ -47,10 +48,10 @@ def _recording_into(recorder: Recorder) -> Backend:
 
 
 def run(bound: Bound, /, **tensors: Array) -> None:
+    backend = _recording_into(recorder) if (recorder := active_recorder.get()) else _BACKEND
     # The forward kernels count on aligned buffers. Only a caller's own input may not be one.
     for name, array in tensors.items():
         if not aligned(array):
             tensors[name] = cupy.empty(array.shape, array.dtype)
-            copy(tensors[name], array)
-    backend = _recording_into(recorder) if (recorder := active_recorder.get()) else _BACKEND
+            backend.copy(tensors[name], array)
     bound.schedule.execute(backend, bound.literals, tensors)

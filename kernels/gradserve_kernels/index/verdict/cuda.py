@@ -4,8 +4,9 @@ import cupy
 import numpy as np
 
 from gradserve_kernels.index.verdict import Checks, raise_first
+from gradserve_kernels.runtime.cuda.moving.cuda import move
 from gradserve_kernels.runtime.cuda.recording import Recorder
-from gradserve_kernels.runtime.cuda.runtime import synchronize, transfer
+from gradserve_kernels.runtime.cuda.runtime import synchronize
 from gradserve_kernels.runtime.job import Array
 
 
@@ -19,7 +20,7 @@ def record(recorder: Recorder, checks: Checks, faults: Array) -> None:
     pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(faults.nbytes), 0)
     on_host = np.frombuffer(pinned, faults.dtype, faults.size)
     recorder.capture(0)
-    transfer(pinned.ptr, faults.data.ptr, faults.nbytes)
+    move(pinned.ptr, faults.data.ptr, faults.nbytes)
 
     def look() -> None:
         synchronize()

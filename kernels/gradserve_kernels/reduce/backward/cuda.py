@@ -7,15 +7,16 @@ from numpy.typing import NDArray
 
 from gradserve_kernels.reduce.backward.plan import plan
 from gradserve_kernels.reduce.backward.reduction import Reduction
+from gradserve_kernels.runtime.cuda.moving.cuda import ZEROS, move
 from gradserve_kernels.runtime.cuda.reduce import rule_options, summarise
-from gradserve_kernels.runtime.cuda.runtime import aligned, clear, limits, start
+from gradserve_kernels.runtime.cuda.runtime import aligned, limits, start
 from gradserve_kernels.runtime.job import Array
 from gradserve_kernels.runtime.lanes import Axis, reducing, strides_of
 
 
 def run(reduction: Reduction, out_grad: Array, x_grad: Array, x: Array = None) -> None:
     if reduction.rule.name == "Zero":
-        clear(x_grad)
+        move(x_grad.data.ptr, ZEROS, x_grad.nbytes)
         return
     x = x_grad if x is None else x
     axes, options = _describe(reduction)

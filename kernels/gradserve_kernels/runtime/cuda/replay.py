@@ -12,8 +12,10 @@ import cupy
 import numpy as np
 
 from gradserve_kernels.runtime.cuda.launch import round_up
+from gradserve_kernels.runtime.cuda.moving import plan as moving
+from gradserve_kernels.runtime.cuda.moving.cuda import move
 from gradserve_kernels.runtime.cuda.recording import Segment, array_at, recording
-from gradserve_kernels.runtime.cuda.runtime import pace, synchronize, transfer
+from gradserve_kernels.runtime.cuda.runtime import compiled, pace, synchronize, transfer
 from gradserve_kernels.runtime.cuda.staging import STAGED_BYTES, Staging
 from gradserve_kernels.runtime.job import GRANULE, REPLAY_SCRATCH, Array, Job
 
@@ -30,6 +32,8 @@ class _Recording:
     """
 
     def __init__(self, job: Job, tensors: Sequence[Array], staging: Staging) -> None:
+        # Nothing may be compiled while a graph is recorded.
+        compiled(moving.KERNEL)
         self._pinned, count = staging.on_host, len(job.inputs)
         on_host = [n for n, x in enumerate(tensors) if type(x) is np.ndarray]
         self._offsets: dict[int, int] = {}
@@ -66,11 +70,11 @@ class _Recording:
         with recording(address + self.size - self._scratch, self._scratch) as recorder:
             if middle:
                 recorder.capture(0)
-                transfer(address, pinned, middle)
+                move(address, pinned, middle)
             job.run("cuda", inputs, outputs)
             if end > middle and not is_tiny:
                 recorder.capture(0)
-                transfer(pinned + middle, address + middle, end - middle)
+                move(pinned + middle, address + middle, end - middle)
         self._segments, self.address = recorder.segments + recorder.last_calls, address
 
     def replay(self, tensors: Sequence[Array]) -> dict[str, float]:
