@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 
 import httpx
 import numpy as np
@@ -147,3 +148,19 @@ def test_limits_and_errors_are_the_ordinary_ones(keyed):
         with pytest.raises(gradserve.TooLargeError):
             client.sum_grad(np.ones(200), x_shape=[200, 1], axis=1)
     assert not keyed.records("request failed")
+
+
+@pytest.mark.parametrize("pause", [0, 0.001, 0.05])
+def test_a_request_in_several_packets_is_answered_however_far_apart_they_come(keyed, pause):
+    with socket.create_connection(("127.0.0.1", httpx.URL(keyed.url).port), 60) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for left in (1, 7, BODY.size, BODY.size + 3):
+            # The next request follows at once, and must not be taken for a part of this one.
+            request, following = raw_request()[0], raw_request()[0]
+            for piece in (request[:-left], request[-left:-1], request[-1:] + following):
+                connection.sendall(piece)
+                time.sleep(pause)
+            replies = b""
+            while replies.count(np.full(3, 2.0).tobytes()) < 2:
+                replies += connection.recv(4096) or pytest.fail("the server hung up")
+            assert replies.count(b"HTTP/1.1 200 OK") == 2

@@ -29,6 +29,9 @@ from gradserve_service.config.settings import Settings
 JSON = "application/json"
 # Decoding this many bytes of numbers holds the event loop for about a millisecond.
 LIGHT_BYTES = 4096
+# msgspec sorts a body of this size into its parts in a few milliseconds, whatever it holds. That is
+# quicker for a usual call than measuring the body first.
+UNMEASURED_BYTES = 128 * 1024
 # Each number of a JSON reply takes this much memory: its array element, and its text twice.
 JSON_NUMBER_BYTES = 64
 # Only this many numbers are encoded at a time, since msgspec holds the GIL meanwhile.
@@ -104,11 +107,12 @@ class Msgpack:
     def is_light(self, body: memoryview) -> bool:
         if len(body) <= LIGHT_BYTES:
             return True
-        if len(body) <= LONG_BYTES:
+        if len(body) <= UNMEASURED_BYTES:
             with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                 bulk = self.decode(body, _Bulk)
                 elements = sum([len(each.data) for each in bulk.inputs.values()])
-                if len(body) - len(bulk.steps) - elements <= LIGHT_BYTES:
+                rest = len(body) - len(bulk.steps) - elements
+                if rest <= LIGHT_BYTES and len(bulk.steps) < LONG_BYTES:
                     return True
         return not has_more_plain_bytes(body, LIGHT_BYTES)
 

@@ -14,11 +14,8 @@ from msgspec import UNSET, Raw
 from gradserve_compiler.reading.requests import INPUTS
 from gradserve_core.dtypes import MAX_RANK, SPELLINGS, TensorType
 from gradserve_kernels.runtime.job import Array
-from gradserve_service.codec.encodings import LIGHT_BYTES, Encoding, Msgpack
+from gradserve_service.codec.encodings import UNMEASURED_BYTES, Encoding, Msgpack
 from gradserve_service.codec.fields import ABSENT, UNREADABLE
-
-# A call of a thousand resident tensors has this many bytes beside its tensors' elements.
-MOST_PLAIN_BYTES = 16 * LIGHT_BYTES
 
 
 class _Tensor(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -49,7 +46,7 @@ def read_plain_call(
 
     It returns None unless each input is bytes or a bare ref, of the type that `types` has for it.
     """
-    if type(encoding) is not Msgpack or encoding.has_more_plain_bytes(body, MOST_PLAIN_BYTES):
+    if type(encoding) is not Msgpack or encoding.has_more_plain_bytes(body, UNMEASURED_BYTES):
         return None
     try:
         call = _decode(body)
@@ -76,7 +73,7 @@ def read_plain_inputs(
     raw: Raw, encoding: Encoding, most: int, find: Callable[[str, str], Array]
 ) -> dict[str, Array] | None:
     """Returns the inputs by name, or None unless each is bytes or a bare ref."""
-    if type(encoding) is not Msgpack or len(raw) > MOST_PLAIN_BYTES:
+    if type(encoding) is not Msgpack or len(raw) > UNMEASURED_BYTES:
         return None
     try:
         inputs = _decode_inputs(raw)

@@ -14,7 +14,7 @@ from gradserve_core.dtypes import DType, Shape
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # malloc already reuses anything smaller.
-SMALLEST_POOLED = 64 * 1024
+SMALLEST_POOLED = 128 * 1024
 
 
 class BufferPool:

@@ -5,8 +5,10 @@ waits without limit for a request's head, or for a peer to read.
 """
 
 import asyncio
+import re
 import select
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import httptools
@@ -20,6 +22,11 @@ _SCRATCH = memoryview(bytearray(128 * 1024))
 LONGEST_HEAD = 64 * 1024
 # POLLRDHUP, which reports a clean close, is Linux-only. Poll always reports resets.
 _HANG_UP = getattr(select, "POLLRDHUP", 0)
+# A request that fits the shared buffer may still come in several packets. The shortcut takes only
+# whole requests, so its start is held back this long for the rest.
+GATHER_SECONDS = 0.005
+_HEAD_END = re.compile(rb"application/msgpack\r\nContent-Length: (\d{1,6})\r\n\r\n")
+_HEAD_SEARCHED = 1024
 
 # A shortcut takes what was read, the client's address, and a function that writes a reply's status
 # line and then its argument. It returns whether the data was a whole request that it has answered.
@@ -101,6 +108,15 @@ class _Http(HttpToolsProtocol):
         self.on_response_complete()
 
 
+@dataclass(slots=True)
+class _Gathering:
+    """A small request of which the first `filled` bytes have come."""
+
+    request: memoryview
+    filled: int
+    timer: asyncio.TimerHandle
+
+
 class Connection(asyncio.BufferedProtocol):
     """Reads a socket straight into a request's buffer, and closes idle connections.
 
@@ -117,6 +133,7 @@ class Connection(asyncio.BufferedProtocol):
         self._http = _Http(app_state={**app_state, "connection": self}, **arguments)
         self._idle_seconds, self._shortcut = idle_seconds, shortcut
         self._diverted: memoryview | None = None
+        self._gathering: _Gathering | None = None
 
     @staticmethod
     def of(scope: Scope) -> "Connection | None":
@@ -161,24 +178,53 @@ class Connection(asyncio.BufferedProtocol):
         self._http.transport.abort()
 
     def get_buffer(self, sizehint: int) -> memoryview:
+        if gathering := self._gathering:
+            return gathering.request[gathering.filled :]
         return self._diverted or _SCRATCH
 
     def buffer_updated(self, nbytes: int) -> None:
         http = self._http
-        if self._diverted is None:
-            data = _SCRATCH[:nbytes]
-            if http.is_between_requests and self._shortcut(data, http.client, http.write_success):
-                return
-            http.head_bytes += nbytes
-            http.data_received(data)  # type: ignore[arg-type]
-            if http.head_bytes > LONGEST_HEAD and not http.transport.is_closing():
-                http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
-            return
-        self._diverted = self._diverted[nbytes:] or None
-        if self._diverted is None:
-            # The old parser is still waiting for the bytes that went past it.
-            http.renew_parser()
-            http.on_message_complete()
+        if gathering := self._gathering:
+            gathering.filled += nbytes
+            if gathering.filled == len(gathering.request):
+                self._end_gathering()
+        elif self._diverted is not None:
+            self._diverted = self._diverted[nbytes:] or None
+            if self._diverted is None:
+                # The old parser is still waiting for the bytes that went past it.
+                http.renew_parser()
+                http.on_message_complete()
+        elif not (self._take_shortcut(data := _SCRATCH[:nbytes]) or self._start_gathering(data)):
+            self._parse(data)
+
+    def _take_shortcut(self, data: memoryview) -> bool:
+        http = self._http
+        return http.is_between_requests and self._shortcut(data, http.client, http.write_success)
+
+    def _parse(self, data: memoryview) -> None:
+        http = self._http
+        http.head_bytes += len(data)
+        http.data_received(data)  # type: ignore[arg-type]
+        if http.head_bytes > LONGEST_HEAD and not http.transport.is_closing():
+            http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
+
+    def _start_gathering(self, data: memoryview) -> bool:
+        """Holds the data back if it is the start of a small request."""
+        head = self._http.is_between_requests and _HEAD_END.search(data, 0, _HEAD_SEARCHED)
+        if not (head and len(data) < (size := head.end() + int(head[1])) <= len(_SCRATCH)):
+            return False
+        request = memoryview(bytearray(size))
+        request[: len(data)] = data
+        timer = self._http.loop.call_later(GATHER_SECONDS, self._end_gathering)
+        self._gathering = _Gathering(request, len(data), timer)
+        return True
+
+    def _end_gathering(self) -> None:
+        gathering, self._gathering = self._gathering, None
+        if gathering:
+            gathering.timer.cancel()
+            if not self._take_shortcut(data := gathering.request[: gathering.filled]):
+                self._parse(data)
 
     def connection_made(self, transport: Any) -> None:
         self._http.connection_made(transport)
@@ -186,6 +232,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._gathering = None
         self._http.connection_lost(exc)
 
     def pause_writing(self) -> None:
