@@ -64,6 +64,8 @@ class Worker:
 
 def measure_peers(eager, references, options, folder, record):
     """Calls `record(name, peer, figures)` for each job that `references` names, and each peer."""
+    for name, exact in references.items():
+        record(name, EAGER, _best_form(eager, name, eager.ask("prepare", name), exact))
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(2 * len(references)))
         workers = {
@@ -81,8 +83,6 @@ def measure_peers(eager, references, options, folder, record):
         for (name, peer), worker in workers.items():
             record(name, peer, _best_form(worker, name, prepared[name, peer], references[name]))
             worker.end()
-    for name, exact in references.items():
-        record(name, EAGER, _best_form(eager, name, eager.ask("prepare", name), exact))
 
 
 def _best_form(worker, name, prepared, exact):

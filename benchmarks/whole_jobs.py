@@ -160,7 +160,7 @@ def main():
         attempt(measure_ours, run, eager)
         try:
             if run.references and not options.no_peers:
-                run.say(f"the peers compile, for {options.compile_seconds:g} s at most")
+                run.say(f"the peers may compile for {options.compile_seconds:g} s")
                 measure_peers(eager, run.references, options, folder, run.record)
         finally:
             write_jobs_page(run.figures, run.path)

@@ -9,15 +9,19 @@ import numpy as np
 
 from gradserve_core.dtypes import DType, Shape
 from gradserve_core.errors import InvalidArgumentError, quote
+from gradserve_kernels.runtime.buffers import BufferPool
 from gradserve_kernels.runtime.cuda.cache import import_cupy_with_any_cache
 from gradserve_kernels.runtime.device import Device, DeviceUnavailableError, is_cupy
 from gradserve_kernels.runtime.job import Array, Job, implementation, total_bytes
 from gradserve_kernels.runtime.machine import usable_cores
+from gradserve_kernels.runtime.scratch import scratch_pool
 
 # This is in the units of `Job.work`. NumPy reaches a tenth to two thirds of it on a server's core.
 WORK_PER_CORE_SECOND = 1e10
 # Beside its chunks, each thread of a job has NumPy's buffers for casts, and Python's objects.
 THREAD_BYTES = 512 * 1024
+# Scratch that is kept for later jobs takes at most this share of the budget, and this many bytes.
+CACHED_SHARE, MOST_CACHED_BYTES = 16, 512 * 2**20
 BITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 
 
@@ -28,6 +32,7 @@ class Cpu:
 
     def __init__(self, why: str = "") -> None:
         self.description = why
+        self._scratch: BufferPool | None = None
 
     def run(self, job: Job, into: Mapping[str, Array]) -> dict[str, Array]:
         inputs = {name: self._usable(array) for name, array in job.inputs.items()}
@@ -37,8 +42,11 @@ class Cpu:
         return outputs
 
     def run_from_host(self, job: Job, outputs: Mapping[str, Array]) -> dict[str, float]:
-        start = perf_counter()
-        self.run(job, outputs)
+        start, token = perf_counter(), scratch_pool.set(self._scratch)
+        try:
+            self.run(job, outputs)
+        finally:
+            scratch_pool.reset(token)
         return {"upload": 0, "compute": perf_counter() - start, "download": 0}
 
     def peak_memory(self, job: Job, uploads: Sequence[Array], keep: bool) -> int:
@@ -81,13 +89,15 @@ class Cpu:
         return None
 
     def limit_memory(self, size: int) -> None:
-        """Does nothing: the CPU caches no memory, so admission control alone bounds its use."""
+        """Sizes only the cache of scratch. Admission control bounds what jobs use."""
+        self._scratch = BufferPool(self.host_memory, min(size // CACHED_SHARE, MOST_CACHED_BYTES))
 
     def held_memory(self) -> int:
-        return 0
+        return self._scratch.held if self._scratch else 0
 
     def trim_memory(self) -> None:
-        """Does nothing, since the CPU caches no memory."""
+        if self._scratch:
+            self._scratch.trim()
 
     def check(self) -> None:
         """Does nothing, since a CPU that fails takes the process with it."""

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gradserve_core.errors import GradserveError
-from gradserve_service.execution.buffers import drop_tracebacks
+from gradserve_service.execution.tracebacks import drop_tracebacks
 from gradserve_service.http.access import Keys, is_open
 from gradserve_service.http.descriptors import DescriptorReserve, out_of_descriptors
 from gradserve_service.http.exchange import Exchange

@@ -25,9 +25,9 @@ from gradserve_service.codec.encodings import (
     encoding_for,
 )
 from gradserve_service.execution.admission import Claim, Memory
-from gradserve_service.execution.buffers import drop_tracebacks
 from gradserve_service.execution.executor import Runnable
 from gradserve_service.execution.planning import PlanningProcesses
+from gradserve_service.execution.tracebacks import drop_tracebacks
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer

@@ -12,6 +12,7 @@ from gradserve_compiler.disk_cache import DiskCache
 from gradserve_core.dtypes import DTYPES, MASK, NAMES, SPELLINGS, DType
 from gradserve_core.errors import DeviceLostError, quote
 from gradserve_kernels.devices import open_device
+from gradserve_kernels.runtime.buffers import BufferPool
 from gradserve_kernels.runtime.compiling import kernels_ready
 from gradserve_kernels.runtime.device import Device, DeviceUnavailableError
 from gradserve_kernels.runtime.job import implementation
@@ -20,7 +21,6 @@ from gradserve_kernels.scan.backward import cumprod
 from gradserve_kernels.warming import import_kernels, warm
 from gradserve_service.config.settings import Settings, StartError
 from gradserve_service.execution.admission import Admission, Memory
-from gradserve_service.execution.buffers import BufferPool
 from gradserve_service.execution.executor import Executor
 from gradserve_service.http.descriptors import DescriptorReserve
 from gradserve_service.lifecycle import Lifecycle

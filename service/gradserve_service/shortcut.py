@@ -19,8 +19,8 @@ from gradserve_kernels.runtime.job import total_bytes
 from gradserve_service import stages
 from gradserve_service.checking import Check, Received
 from gradserve_service.codec.encodings import Msgpack
-from gradserve_service.execution.buffers import drop_tracebacks
 from gradserve_service.execution.executor import Runnable
+from gradserve_service.execution.tracebacks import drop_tracebacks
 from gradserve_service.gate import record
 from gradserve_service.http.access import Keys
 from gradserve_service.http.exchange import Exchange

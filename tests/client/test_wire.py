@@ -22,9 +22,9 @@ from gradserve import Client
 from gradserve.http.replies import read_reply
 from gradserve.http.responses import RawResponse
 from gradserve_kernels.devices import open_device
+from gradserve_kernels.runtime.buffers import BufferPool
 from gradserve_kernels.runtime.job import Job
 from gradserve_kernels.scan.backward import cumprod
-from gradserve_service.execution.buffers import BufferPool
 from servers import (
     COMMAND,
     MIB,

@@ -16,6 +16,7 @@ from accuracy import normal
 from gradserve import functions
 from gradserve_kernels.devices import open_device
 from gradserve_kernels.ops import OPS
+from prepared_jobs import Traced
 from supervisors import Counting, StopError
 from traced_jobs import job_of
 
@@ -185,3 +186,16 @@ def test_a_broadcast_of_a_trillion_elements_takes_no_memory_for_its_size(device,
 
     begin()
     assert peak_of(begin) <= opened.peak_memory(job, list(job.inputs.values()), False) < 2**28
+
+
+def test_a_cpu_reuses_its_scratch_and_keeps_no_more_than_its_share():
+    cpu, x = open_device("cpu"), np.random.default_rng(0).normal(size=(512, 256))
+    cpu.limit_memory(16 * 3 * x.nbytes)
+    traced, held = Traced(lambda x: np.sort(np.sort(x * 2, 0) + 1, 1) - np.sort(-x, 1), x), []
+    for _ in range(3):
+        found = traced.uncompiled(cpu)
+        np.testing.assert_array_equal(found, np.sort(np.sort(x * 2, 0) + 1, 1) - np.sort(-x, 1))
+        held.append(cpu.held_memory())
+    assert 0 < held[0] == held[2] <= 3 * x.nbytes
+    cpu.trim_memory()
+    assert cpu.held_memory() == 0

@@ -4,10 +4,11 @@ import numpy as np
 
 from gradserve_compiler.running import Backend, Bound
 from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.scratch import empty
 from gradserve_kernels.runtime.supervision import checkpoint
 
 _BACKEND = Backend(
-    np.empty, np.copyto, lambda work: checkpoint(), lambda call, given: call.run("cpu", given)
+    empty, np.copyto, lambda work: checkpoint(), lambda call, given: call.run("cpu", given)
 )
 
 

@@ -11,7 +11,7 @@ import anyio
 
 from gradserve_kernels.runtime.compiling import NotCompiledError
 from gradserve_service.config.settings import Settings
-from gradserve_service.execution.buffers import drop_tracebacks
+from gradserve_service.execution.tracebacks import drop_tracebacks
 from gradserve_service.execution.turns import JobSupervisor, Turns
 
 # A job this short may run on the event loop. The way through a thread adds up to a millisecond.

@@ -1,4 +1,4 @@
-"""Pools host memory for requests and replies, since fresh pages cost more than filling them."""
+"""Pools host memory, since fresh pages cost more than filling them."""
 
 import math
 import threading
@@ -83,15 +83,6 @@ class BufferPool:
         loan = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(loan, self._idle.__setitem__, id(block), block)
         return loan
-
-
-def drop_tracebacks(error: BaseException | None) -> None:
-    """Clears the tracebacks of an error and of the errors that led to it.
-
-    Their frames are often in cycles, and would keep buffers until the garbage collector ran.
-    """
-    while error is not None:
-        error.__traceback__, error = None, error.__context__
 
 
 def _size_class(size: int) -> int:
