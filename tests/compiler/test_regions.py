@@ -117,3 +117,12 @@ def test_a_row_that_would_run_too_long_to_stop_stays_a_loop_of_kernels():
     found = prepared(function, (ROWS,))
     assert found.kernels[0].startswith("a loop of 100,000,000 turns")
     assert "too long to be stopped" in found.cuts[0]
+
+
+@pytest.mark.parametrize(("length", "is_fixed"), [(2048, False), (6000, True), (8192, True)])
+def test_long_columns_are_scanned_by_the_fixed_kernels(length, is_fixed):
+    def loss(w, x, y):
+        return np.sum(np.cumprod(1 - w * x, 0) * y)
+
+    found = prepared(value_and_grad(loss), (length, 1), (length, 4096), (length, 4096))
+    assert any(f"rows would have {length:,} elements" in each for each in found.cuts) == is_fixed

@@ -29,6 +29,7 @@ class Cpu(NamedTuple):
     most_statements: int = 16_000
     most_row: int = 2048
     most_apart_row: int = 512
+    most_apart_scan: int = 512
     most_only_row: int = 512
     # What a block does once is shared among about this many rows.
     busy_threads: int = 16 * MOST_BLOCKS

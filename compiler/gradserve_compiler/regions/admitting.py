@@ -41,6 +41,10 @@ class Limits(Protocol):
         """The same, if a row's elements lie apart."""
 
     @property
+    def most_apart_scan(self) -> int:
+        """The same, if they lie apart in a cumsum or one of its kin."""
+
+    @property
     def most_only_row(self) -> int:
         """The same, if there is only one row."""
 
@@ -91,13 +95,14 @@ def why_not(equation: Equation, link: Link | None, limits: Limits) -> str:
         pairs = pairs[: equation.params["carries"]]
     elif primitive is GATHER:
         pairs = pairs[1:]
+    most_apart = limits.most_apart_scan if primitive in CUMULATIVE else limits.most_apart_row
     sizes = [0]
     for x, rows in pairs:
         if rows is not None:
             sizes.append(size := x.size // row_count(rows))
             # A product's factor is often a transposed view, whose shape says nothing of memory.
             is_apart = primitive is not DOT and are_adjacent(x, rows)
-            most = limits.most_apart_row if is_apart else limits.most_row
+            most = most_apart if is_apart else limits.most_row
             if size > (most if rows else limits.most_only_row):
                 return f"its rows would have {size:,} elements, which is too many"
     if primitive is DOT:
