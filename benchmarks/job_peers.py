@@ -1,4 +1,4 @@
-"""Has the peers compile all jobs at once under one time limit, and then times them one by one."""
+"""Has the peers compile each job on a core of its own, and then times them one by one."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from benchmarks.job_worker import COMPILED, EAGER, JAX
+from gradserve_kernels.runtime.machine import usable_cores
 
 ANSWER_SECONDS = {"cuda": 60, "cpu": 300}
 
@@ -23,7 +24,7 @@ class Worker:
             "JAX_PLATFORMS": options.device,
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             # Each worker would otherwise start a compiler for every core.
-            "TORCHINDUCTOR_COMPILE_THREADS": str(max(1, os.cpu_count() // 4)),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
         arguments = map(str, (peer, options.device, options.shrink, folder))
         self._seconds = ANSWER_SECONDS[options.device]
@@ -67,21 +68,23 @@ def measure_peers(eager, references, options, folder, record):
     for name, exact in references.items():
         record(name, EAGER, _best_form(eager, name, eager.ask("prepare", name), exact))
     with ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(2 * len(references)))
-        workers = {
-            (name, peer): stack.enter_context(Worker(peer, options, folder))
-            for peer in (COMPILED, JAX)
-            for name in references
-        }
 
-        def compile_one(key):
-            answer = workers[key].ask("prepare", key[0], seconds=options.compile_seconds)
-            print(f"{key[0]}, {key[1]}: {answer.get('failure', 'compiled')}", flush=True)
-            return answer
+        def compile_one(name, peer):
+            worker = stack.enter_context(Worker(peer, options, folder))
+            answer = worker.ask("prepare", name, seconds=options.compile_seconds)
+            print(f"{name}, {peer}: {answer.get('failure', 'compiled')}", flush=True)
+            return worker, answer
 
-        prepared = dict(zip(workers, threads.map(compile_one, workers), strict=True))
-        for (name, peer), worker in workers.items():
-            record(name, peer, _best_form(worker, name, prepared[name, peer], references[name]))
+        # With more compilers than cores, each would get only a part of its time limit.
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            compiled = {
+                (name, peer): threads.submit(compile_one, name, peer)
+                for peer in (COMPILED, JAX)
+                for name in references
+            }
+        for (name, peer), future in compiled.items():
+            worker, prepared = future.result()
+            record(name, peer, _best_form(worker, name, prepared, references[name]))
             worker.end()
 
 

@@ -58,8 +58,8 @@ def first_calls_section(rows):
     return [
         "## Seconds for a first call",
         "The second column is from a restarted server. Each server has run the job without `jit` "
-        "first, and the tiny call is its first prepared program. The peers all compile at once, on "
-        "shared cores and with their own disk caches as they were, so their figures are rough.",
+        "first, and the tiny call is its first prepared program. The peers compile several jobs at "
+        "once, with a core for each and with their own disk caches as they were.",
         table(
             ["job", "empty disk cache", "from the disk cache", COMPILED, JAX],
             [line(*each) for each in rows.items()],

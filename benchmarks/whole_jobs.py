@@ -152,7 +152,7 @@ def main():
     parser.add_argument("--shrink", type=int, help="divides the rows; 16 on the CPU by default")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME")
     parser.add_argument("--no-peers", action="store_true", help="time gradserve alone")
-    parser.add_argument("--compile-seconds", type=float, default=120, help="the peers' limit")
+    parser.add_argument("--compile-seconds", type=float, default=120, help="a peer's, each job")
     options = parser.parse_args()
     options.shrink = options.shrink or DEFAULT_SHRINK[options.device]
     with tempfile.TemporaryDirectory() as folder, Worker(EAGER, options, folder) as eager:
@@ -160,7 +160,7 @@ def main():
         attempt(measure_ours, run, eager)
         try:
             if run.references and not options.no_peers:
-                run.say(f"the peers may compile for {options.compile_seconds:g} s")
+                run.say(f"a peer may compile each job for {options.compile_seconds:g} s")
                 measure_peers(eager, run.references, options, folder, run.record)
         finally:
             write_jobs_page(run.figures, run.path)
