@@ -6,6 +6,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from gradserve import InvalidArgumentError, functions, value_and_grad
+from gradserve_compiler.codegen import llvm_source
 from gradserve_compiler.codegen.cuda import Cuda
 from gradserve_compiler.prepared import target_of
 from gradserve_kernels.devices import open_device
@@ -214,3 +215,13 @@ def test_idle_threads_add_nothing_to_masks_and_integers(runner, dtype, length):
     x = np.repeat(RNG.integers(-3, 3, (301, 1)), length, 1).astype(dtype)
     for found, expected in zip(Traced(function, x).compiled(runner), function(x), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_gathers_and_scatters_are_right_as_calls_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(llvm_source, "MOST_INLINE", 1)
+    x, w = RNG.normal(size=(37, 300)), RNG.normal(size=300)
+    traced = Traced(lambda x, w: np.cumsum(x * w, 1) - np.roll(x, 1, 1), x, w)
+    compiled = traced.compiled(cpu := open_device("cpu"))
+    np.testing.assert_allclose(compiled, np.cumsum(x * w, 1) - np.roll(x, 1, 1), atol=1e-11)
+    for seed in range(6):
+        assert_same_compiled(cpu, seed, target_of(cpu).machine)

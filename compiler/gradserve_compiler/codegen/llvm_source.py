@@ -1,6 +1,7 @@
 """Writes a thread's code as LLVM's, in which each value is a vector with a lane for each thread."""
 
 import struct
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -39,6 +40,9 @@ OPS = {*_BINARY, *_INTRINSICS, *LIBRARY, "negative", "logical_not", "maximum", "
 OPS |= {"keep", "select", "absorbing_multiply"}
 # Elements are loaded in pieces of at least so many, at most so far apart. Others are gathered.
 LEAST_PIECE, MOST_STRIDE = 4, 4
+# Most CPUs gather and scatter one lane at a time, and LLVM takes minutes over a thousand such
+# sequences in one function. So after this many of a kind, the rest are calls to one copy.
+MOST_INLINE = 64
 # Without these, LLVM leaves a CPU's widest vectors unused.
 _WIDTHS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
 _ATTRIBUTES = f"attributes #0 = {{ nounwind {_WIDTHS} }}"
@@ -69,6 +73,7 @@ class _Source:
         self._patterns = Patterns(self._lanes)
         self._values: dict[Scalar, str] = {}
         self._declared: dict[str, None] = {}
+        self._uses, self._copies = Counter[str](), dict[str, str]()
         self._allocations, self._lines = list[str](), list[str]()
 
     def text(self) -> str:
@@ -115,11 +120,28 @@ class _Source:
 
     def _call(self, kind: str, name: str, *arguments: str) -> str:
         self._declared[f"declare {kind} @{name}({', '.join(map(_kind, arguments))})"] = None
+        return self._call_defined(kind, name, *arguments)
+
+    def _call_defined(self, kind: str, name: str, *arguments: str) -> str:
         call = f"call {kind} @{name}({', '.join(arguments)})"
         if kind != "void":
             return self._add(kind, call)
         self._lines.append(call)
         return ""
+
+    def _gather_or_scatter(self, kind: str, name: str, *arguments: str) -> str:
+        self._uses[name] += 1
+        if self._uses[name] <= MOST_INLINE:
+            return self._call(kind, name, *arguments)
+        # Constants such as the alignment stay in the copy, and the rest become its parameters.
+        passed = {n: each for n, each in enumerate(arguments) if " %" in each}
+        inner = [f"{_kind(x)} %x{n}" if n in passed else x for n, x in enumerate(arguments)]
+        call = f"call {kind} @{name}({', '.join(inner)})"
+        copy = self._copies.setdefault(call, f"copy{len(self._copies)}")
+        head = f"define internal {kind} @{copy}({', '.join(inner[n] for n in passed)}) noinline #0"
+        body = f"{call}\nret void" if kind == "void" else f"%y = {call}\nret {kind} %y"
+        self._declared[f"{head} {{\n{body}\n}}"] = None
+        return self._call_defined(kind, copy, *passed.values())
 
     def _word(self, number: int, element: str) -> str:
         address = self._add("ptr", f"getelementptr i64, ptr %words, i64 {number}")
@@ -325,16 +347,17 @@ class _Source:
             return pieces[0]
         kind, name = self._vector(element), f"v{self._lanes}{_suffix(element)}.v{self._lanes}p0"
         given = self._addresses(x, memory, base), "i32 1", self._constant(1, MASK), f"{kind} poison"
-        return self._call(kind, f"llvm.masked.gather.{name}", *given)
+        return self._gather_or_scatter(kind, f"llvm.masked.gather.{name}", *given)
 
     def _store(self, x: Scalar, memory: str, base: str, value: str, when: str) -> None:
         dtype, lanes = x.arguments[0].dtype, self._lanes
         value, name = self._narrowed(value, dtype), f"v{lanes}{_suffix(_stored(dtype))}"
         if self._offsets(x) == list(range(lanes)):
-            name, place = f"store.{name}.p0", self._address(x, memory, base)
+            place = self._address(x, memory, base)
+            self._call("void", f"llvm.masked.store.{name}.p0", value, place, "i32 1", when)
         else:
-            name, place = f"scatter.{name}.v{lanes}p0", self._addresses(x, memory, base)
-        self._call("void", f"llvm.masked.{name}", value, place, "i32 1", when)
+            given = value, self._addresses(x, memory, base), "i32 1", when
+            self._gather_or_scatter("void", f"llvm.masked.scatter.{name}.v{lanes}p0", *given)
 
 
 def piece_size(offsets: Sequence[int]) -> int:
