@@ -37,8 +37,8 @@ def add_tensor_routes(app: FastAPI, service: Service, metrics: Metrics) -> Short
         *((f"/grad/{op.name}", checker.gradient(op), spec.gradient(op)) for op in OPS),
     ]
     for path, check, described in [
-        ("/programs", checker.prepare, spec.prepare(preparing)),
         *computing,
+        ("/programs", checker.prepare, spec.prepare(preparing)),
         ("/tensors", checker.put, spec.put()),
     ]:
         _add_post(app, path, partial(pipeline.answer, check), described)

@@ -1,5 +1,6 @@
 """The protocol from Node.js, and the docs page in a real browser."""
 
+import re
 import shutil
 import subprocess
 
@@ -29,11 +30,14 @@ def test_the_docs_page_runs_its_examples_under_a_prefix_with_no_internet(server,
         answers = {}
         for block in page.locator(".opblock-post").all():
             block.locator(".opblock-summary-control").click()
+            if block.get_attribute("id") == "operations-programs-call_program":
+                prepared = answers["operations-programs-prepare_program"]
+                block.get_by_placeholder("program").fill(re.search("[0-9a-f]{64}", prepared)[0])
             block.get_by_role("button", name="Execute").click()
             shown = block.locator(".live-responses-table .response")
             assert shown.locator(".response-col_status").inner_text() == "200"
             answers[block.get_attribute("id")] = shown.inner_text()
             block.locator(".opblock-summary-control").click()
-    assert len(answers) == 16
+    assert len(answers) == 18
     assert "48" in answers["operations-gradients-cumprod_grad"]
     assert all(each.startswith((url, "data:", "blob:")) for each in asked)

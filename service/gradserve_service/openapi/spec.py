@@ -114,7 +114,7 @@ def call(signature: Callable[..., object]) -> dict[str, Any]:
     described["responses"] |= problems(errors.UnknownRefError, errors.UnknownProgramError)
     program = {"name": "program", "in": "path", "required": True, "schema": {"type": "string"}}
     described["openapi_extra"]["parameters"].append(
-        program | {"description": "From the reply of `POST /programs`."}
+        program | {"description": "Paste it from the reply of `POST /programs`."}
     )
     return described | {"summary": "Call a program", "description": inspect.getdoc(signature)}
 
@@ -169,6 +169,8 @@ def add_shared_parts(app: FastAPI) -> None:
     for path, operations in document["paths"].items():
         for operation in () if is_open(path) else operations.values():
             operation["security"] = [{"key": []}, {}]
+    # The routes are ordered for speed, but a reader needs to make an id before using it.
+    document["paths"] = dict(sorted(document["paths"].items(), key=lambda each: "{" in each[0]))
 
 
 def _post(name: str, tag: str, request: Schema, example: object, reply: Schema) -> dict[str, Any]:
