@@ -190,7 +190,8 @@ def test_a_training_step_takes_effect_once(server, kind, of_every, monkeypatch):
         return await result if kind is AsyncClient else result
 
     async def train(url):
-        step = kind(url).jit(descend, keep=(True, False), donate_argnums=0)
+        client = kind(url)
+        step = client.jit(descend, keep=(True, False), donate_argnums=0)
         params, losses = {"w": np.zeros(3)}, []
         for _ in range(4):
             old, (params, loss) = params, await finished(step(params, X, 0.25))
@@ -202,6 +203,7 @@ def test_a_training_step_takes_effect_once(server, kind, of_every, monkeypatch):
             await finished(step(old, X, 0.25))
         await finished(params["w"].free())
         assert "kernel" in await finished(step.explain(params, X, 0.25))
+        await finished(client.aclose() if kind is AsyncClient else client.close())
 
     before = server.metrics()["refs"]
     with losing_replies(server.url, of_every) as (url, statuses):
