@@ -268,7 +268,7 @@ class _Source:
         lines += [f"ret {kind} %all{self._lanes - 1}", "}"]
         lines.append(f"declare {element} @{name}({', '.join([element] * len(given))})")
         self._declared["\n".join(lines)] = None
-        return self._add(kind, f"call {kind} @{name}.lanes({', '.join(given)})")
+        return self._call_defined(kind, f"{name}.lanes", *given)
 
     def _converted(self, x: str, old: DType, new: DType) -> str:
         is_wider, element = new.itemsize > old.itemsize, _element(new)
