@@ -152,7 +152,9 @@ def main():
     parser.add_argument("--shrink", type=int, help="divides the rows; 16 on the CPU by default")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME")
     parser.add_argument("--no-peers", action="store_true", help="time gradserve alone")
-    parser.add_argument("--compile-seconds", type=float, default=120, help="a peer's, each job")
+    parser.add_argument(
+        "--compile-seconds", type=float, default=120, help="how long a peer may compile each job"
+    )
     options = parser.parse_args()
     options.shrink = options.shrink or DEFAULT_SHRINK[options.device]
     with tempfile.TemporaryDirectory() as folder, Worker(EAGER, options, folder) as eager:

@@ -20,7 +20,7 @@ from gradserve_kernels.runtime.scratch import scratch_pool
 WORK_PER_CORE_SECOND = 1e10
 # Beside its chunks, each thread of a job has NumPy's buffers for casts, and Python's objects.
 THREAD_BYTES = 512 * 1024
-# Scratch that is kept for later jobs takes at most this share of the budget, and this many bytes.
+# Scratch memory that is kept for later jobs takes at most 1/16 of the budget, and at most 512 MiB.
 CACHED_SHARE, MOST_CACHED_BYTES = 16, 512 * 2**20
 BITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 

@@ -2,6 +2,6 @@
 
 import os
 
-# After a product OpenBLAS's threads would spin for 2^26 cycles, on the cores that the next kernel
-# needs. It reads this power of two when NumPy is first imported.
+# After a matrix product, OpenBLAS's idle threads spin for 2^26 cycles on the cores that the next
+# kernel needs. This cuts that to 2^18. It must be set before NumPy is first imported.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")

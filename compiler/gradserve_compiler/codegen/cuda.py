@@ -38,7 +38,8 @@ class Cuda(NamedTuple):
     # Longer rows do not fit the registers of one block.
     most_row: int = 32 * MOST_THREADS
     most_apart_row: int = 8 * MOST_THREADS
-    # A block can scan only one longer column, and so it would waste most of each sector it reads.
+    # A scan down a longer column fills a whole block. The block would then use one element of each
+    # 32-byte sector that it reads, so the fixed kernels are faster.
     most_apart_scan: int = 4 * MOST_THREADS
     most_only_row: int = 2 * MOST_THREADS
 

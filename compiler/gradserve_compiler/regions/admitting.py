@@ -42,7 +42,7 @@ class Limits(Protocol):
 
     @property
     def most_apart_scan(self) -> int:
-        """The same, if they lie apart in a cumsum or one of its kin."""
+        """The most elements in a row of a cumulative step, if they lie apart in memory."""
 
     @property
     def most_only_row(self) -> int:

@@ -29,8 +29,8 @@ from gradserve_service.config.settings import Settings
 JSON = "application/json"
 # Decoding this many bytes of numbers holds the event loop for about a millisecond.
 LIGHT_BYTES = 4096
-# msgspec sorts a body of this size into its parts in a few milliseconds, whatever it holds. That is
-# quicker for a usual call than measuring the body first.
+# A body of up to this size is decoded without first counting its bytes that are not tensor data.
+# Decoding it takes a few milliseconds at worst, and counting would slow every usual call.
 UNMEASURED_BYTES = 128 * 1024
 # Each number of a JSON reply takes this much memory: its array element, and its text twice.
 JSON_NUMBER_BYTES = 64

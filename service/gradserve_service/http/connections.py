@@ -25,6 +25,7 @@ _HANG_UP = getattr(select, "POLLRDHUP", 0)
 # A request that fits the shared buffer may still come in several packets. The shortcut takes only
 # whole requests, so its start is held back this long for the rest.
 GATHER_SECONDS = 0.005
+# `Client` ends a request's head with these lines, so they give the request's size without parsing.
 _HEAD_END = re.compile(rb"application/msgpack\r\nContent-Length: (\d{1,6})\r\n\r\n")
 _HEAD_SEARCHED = 1024
 

@@ -169,7 +169,7 @@ def add_shared_parts(app: FastAPI) -> None:
     for path, operations in document["paths"].items():
         for operation in () if is_open(path) else operations.values():
             operation["security"] = [{"key": []}, {}]
-    # The routes are ordered for speed, but a reader needs to make an id before using it.
+    # Paths that take an id go last, so that the docs page first shows the routes that return one.
     document["paths"] = dict(sorted(document["paths"].items(), key=lambda each: "{" in each[0]))
 
 
