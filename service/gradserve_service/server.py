@@ -48,7 +48,7 @@ def run(settings: Settings, listening: Listening) -> None:
             protocol_for_new_connection,
             service.descriptors,
             listening.keep_alive_seconds,
-            app.state.shortcut.answer,
+            app.state.shortcut,
         ),  # type: ignore[arg-type]
         ws="none",
         log_config=None,

@@ -35,11 +35,11 @@ from gradserve_service.store.tensors import Lease
 MOST_HOST_BYTES = 256 * 1024
 # This is the head that `Client` sends, and no other, so that nothing in it needs interpreting.
 _REQUEST_HEAD = re.compile(
-    rb"POST (/programs/(\w{64})|/[\w/]{1,64}) HTTP/1\.1\r\nHost: [!-~]{1,300}\r\n"
-    rb"Accept-Encoding: identity\r\nX-Request-Disconnect-Disabled: \?1\r\n"
+    rb"POST (?P<path>/programs/(?P<program>\w{64})|/[\w/]{1,64}) HTTP/1\.1\r\n"
+    rb"Host: [!-~]{1,300}\r\nAccept-Encoding: identity\r\nX-Request-Disconnect-Disabled: \?1\r\n"
     rb"(?:Authorization: ([ -~]{1,4000})\r\n)?X-Request-ID: (\w{32})\r\nX-Call-ID: \4\r\n"
     rb"(?:X-Session-ID: \w{32}\r\n)?(?:Idempotency-Key: (\w{32})\r\n)?"
-    rb"Content-Type: application/msgpack\r\nContent-Length: (\d{1,6})\r\n\r\n"
+    rb"Content-Type: application/msgpack\r\nContent-Length: (?P<length>\d{1,6})\r\n\r\n"
 )
 _REPLY_HEAD = (
     b"content-type: application/msgpack\r\ncontent-length: %d\r\nx-request-id: %b\r\n"
@@ -76,24 +76,25 @@ class Shortcut:
         # This has each key's last long request, so that a loop of those is not checked twice.
         self._long: dict[int, _Long] = {}
 
+    def awaited_bytes(self, start: memoryview) -> int:
+        """Returns the size of the request that starts so, or 0 if it would not be answered."""
+        head = self._usual_head(start)
+        return head.end() + int(head["length"]) if head else 0
+
     def answer(self, data: memoryview, client: object, write: Callable[[bytes], None]) -> bool:
         """Returns whether the data was one whole request, and its reply has been written."""
         service = self._service
-        if service.admission.in_flight or not service.lifecycle.is_ready:
-            return False
-        if not (head := _REQUEST_HEAD.match(data)):
+        if not (head := self._usual_head(data)):
             return False
         url, program, authorization, request_id, once, length = head.groups()
         size, path = len(data) - head.end(), url.decode()
-        if size != int(length) or size > service.settings.max_request_bytes:
+        if size != int(length):
             return False
         check: Check
         if program:
             route, check = "call_program", partial(self._checker.call, program.decode())
-        elif path in self._routes:
-            route, check = self._routes[path]
         else:
-            return False
+            route, check = self._routes[path]
         # The copy is aligned, as the tensors' padding expects.
         body = memoryview(bytearray(data[head.end() :]))
         scope = {"method": "POST", "path": path, "client": client}
@@ -119,6 +120,16 @@ class Shortcut:
                     service.receipts.keep(exchange, receipt)
         asyncio.get_running_loop().call_soon(self._finish, exchange, lease.donated)
         return bool(done)
+
+    def _usual_head(self, data: memoryview) -> re.Match[bytes] | None:
+        """Matches the request's head, unless it or the server's state rules the shortcut out."""
+        service = self._service
+        if service.admission.in_flight or not service.lifecycle.is_ready:
+            return None
+        head = _REQUEST_HEAD.match(data)
+        if not head or int(head["length"]) > service.settings.max_request_bytes:
+            return None
+        return head if head["program"] or head["path"].decode() in self._routes else None
 
     def _seems_long(self, key: int, looks: tuple[str, int]) -> bool:
         if (last := self._long.get(key)) is None or last.looks != looks:

@@ -59,6 +59,21 @@ def test_it_takes_one_brief_request_of_a_key_in_each_pass_of_the_loop(monkeypatc
     ] * 3
 
 
+def test_only_a_request_that_it_could_take_is_waited_for():
+    service = Service(Settings("cpu", warm="none"))
+    service.lifecycle.is_warm = True
+    shortcut, request = create_app(service).state.shortcut, raw_request()[0]
+
+    def awaited(whole):
+        return shortcut.awaited_bytes(memoryview(whole[:-1]))
+
+    assert awaited(request) == len(request)
+    assert awaited(request.replace(b"/grad/sum", b"/programs")) == 0
+    assert awaited(request.replace(b"Accept-Encoding: identity", b"Via: 1.1 gateway")) == 0
+    with service.admission.enter(0):
+        assert awaited(request) == 0
+
+
 def test_a_long_request_is_checked_only_once_until_it_is_brief(monkeypatch):
     monkeypatch.setattr("gradserve_service.execution.executor.BRIEF_SECONDS", 0)
     monkeypatch.setattr("gradserve_service.shortcut.PRESUMED_SECONDS", 3600)

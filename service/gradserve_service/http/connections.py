@@ -5,11 +5,10 @@ waits without limit for a request's head, or for a peer to read.
 """
 
 import asyncio
-import re
 import select
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import httptools
 from starlette.types import Scope
@@ -25,13 +24,19 @@ _HANG_UP = getattr(select, "POLLRDHUP", 0)
 # A request that fits the shared buffer may still come in several packets. The shortcut takes only
 # whole requests, so its start is held back this long for the rest.
 GATHER_SECONDS = 0.005
-# `Client` ends a request's head with these lines, so they give the request's size without parsing.
-_HEAD_END = re.compile(rb"application/msgpack\r\nContent-Length: (\d{1,6})\r\n\r\n")
-_HEAD_SEARCHED = 1024
 
-# A shortcut takes what was read, the client's address, and a function that writes a reply's status
-# line and then its argument. It returns whether the data was a whole request that it has answered.
-TakeShortcut: TypeAlias = Callable[[memoryview, Any, Callable[[bytes], None]], bool]
+
+class Answerer(Protocol):
+    """Answers some requests straight from the bytes that were read, without the ASGI app."""
+
+    def answer(self, data: memoryview, client: object, write: Callable[[bytes], None]) -> bool:
+        """Returns whether the data was one whole request, and its reply has been written.
+
+        `write` sends the status line of a success, and then its argument.
+        """
+
+    def awaited_bytes(self, start: memoryview) -> int:
+        """Returns the size of the request that starts so, or 0 if it would not be answered."""
 
 
 class _Http(HttpToolsProtocol):
@@ -127,7 +132,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(
         self,
         idle_seconds: float,
-        shortcut: TakeShortcut,
+        shortcut: Answerer,
         app_state: dict[str, Any],
         **arguments: Any,
     ) -> None:
@@ -200,7 +205,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def _take_shortcut(self, data: memoryview) -> bool:
         http = self._http
-        return http.is_between_requests and self._shortcut(data, http.client, http.write_success)
+        if not http.is_between_requests:
+            return False
+        return self._shortcut.answer(data, http.client, http.write_success)
 
     def _parse(self, data: memoryview) -> None:
         http = self._http
@@ -210,9 +217,9 @@ class Connection(asyncio.BufferedProtocol):
             http.send_400_response(f"A request's head may have {LONGEST_HEAD} bytes.")
 
     def _start_gathering(self, data: memoryview) -> bool:
-        """Holds the data back if it is the start of a small request."""
-        head = self._http.is_between_requests and _HEAD_END.search(data, 0, _HEAD_SEARCHED)
-        if not (head and len(data) < (size := head.end() + int(head[1])) <= len(_SCRATCH)):
+        """Holds the data back if it is the start of a small request that the shortcut may take."""
+        size = self._shortcut.awaited_bytes(data) if self._http.is_between_requests else 0
+        if not len(data) < size <= len(_SCRATCH):
             return False
         request = memoryview(bytearray(size))
         request[: len(data)] = data
