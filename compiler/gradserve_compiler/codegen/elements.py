@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from gradserve_compiler.codegen import gradients, monoids
 from gradserve_compiler.codegen.held import Held, Layout
-from gradserve_compiler.codegen.indices import ZERO, Index, Point, flattened
+from gradserve_compiler.codegen.indices import ZERO, Index, Point
 from gradserve_compiler.codegen.monoids import Monoid, State, in_pairs, never_negative
 from gradserve_compiler.codegen.scalars import F4, F8, Scalar, machine_type
 from gradserve_compiler.codegen.teams import Team
@@ -128,7 +128,7 @@ class Elements:
         if primitive is shape.BROADCAST:
             return self.at(x, _broadcast(point, x.shape))
         if primitive is shape.RESHAPE:
-            return self.at(x, indexer.unflattened(flattened(point, out.shape), x.shape))
+            return self.at(x, indexer.reshaped(point, out.shape, x.shape))
         if primitive is shape.TRANSPOSE:
             axes = params["axes"]
             return self.at(x, tuple([point[axes.index(axis)] for axis in range(len(axes))]))
@@ -169,7 +169,7 @@ class Elements:
         (base, *values), (out,), adds = equation.operands, equation.results, equation.params["adds"]
         parts: list[tuple[Scalar, Value, Point]] = []
         for x, window in zip(values[::-1], equation.params["windows"][::-1], strict=True):
-            if x.size and (found := self._within(point, window)):
+            if x.size and (found := self._team.indexer.within(point, window)):
                 parts.append((found[0], x, found[1]))
                 if found[0].equals(True) and not adds:
                     break
@@ -192,21 +192,6 @@ class Elements:
             is_own = self.at(indices, (member, at)).same_as(own)
             total = is_own.select(value if is_put else total + value, total)
         return total.rounded(x.dtype)
-
-    def _within(self, point: Point, window: index.Window) -> tuple[Scalar, Point] | None:
-        """Whether the point is in the window, and where. It is None if it never is."""
-        indexer, is_inside, found = self._team.indexer, self._team.true, []
-        for at, entry in zip(point, window, strict=True):
-            span = entry if isinstance(entry, range) else range(entry, entry + 1)
-            sign = -1 if span.step < 0 else 1
-            steps, rest = indexer.divided(at.scaled(sign, -sign * span.start), abs(span.step))
-            fits, steps = indexer.restricted(steps, 0, len(span) - 1)
-            is_inside = is_inside & fits & indexer.restricted(rest, 0, 0)[0]
-            if is_inside.equals(False):
-                return None
-            if isinstance(entry, range):
-                found.append(steps if len(span) > 1 else ZERO)
-        return is_inside, tuple(found)
 
     def factors(self, equation: Equation, point: Point) -> list[Scalar]:
         """Their product is the term at that point of the equation's domain."""
@@ -326,6 +311,8 @@ def _converted(x: Scalar, dtype: DType) -> Scalar:
 
 
 def _broadcast(point: Point, own: Shape) -> Point:
+    if 1 not in own:
+        return point[len(point) - len(own) :]
     pairs = zip(point[len(point) - len(own) :], own, strict=True)
     return tuple([at if length > 1 else ZERO for at, length in pairs])
 

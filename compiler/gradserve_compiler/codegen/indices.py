@@ -6,10 +6,12 @@ In that form most reshapes need no division, and neighbouring elements are seen 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
 from gradserve_compiler.codegen.scalars import I4, I8, Code, Scalar
 from gradserve_core.dtypes import MASK, DType, Shape
+from gradserve_core.primitives.index import Window
 from gradserve_kernels.runtime.lanes import ceil_div, strides_of
 
 
@@ -44,12 +46,14 @@ class Index(NamedTuple):
         return any(x.varies for x, _ in self.terms)
 
     def scaled(self, factor: int, offset: int = 0) -> "Index":
-        return Index(tuple([(x, n * factor) for x, n in self.terms]), self.offset * factor + offset)
+        terms = self.terms if factor == 1 else tuple([(x, n * factor) for x, n in self.terms])
+        return Index(terms, self.offset * factor + offset)
 
 
 # A point is an index for each axis of a tensor.
 Point: TypeAlias = tuple[Index, ...]
 ZERO = Index()
+_strides_of = lru_cache(1024)(strides_of)
 
 
 def index_of(variable: Variable) -> Index:
@@ -57,8 +61,8 @@ def index_of(variable: Variable) -> Index:
 
 
 def flattened(point: Sequence[Index], shape: Shape) -> Index:
-    factors, offset = dict[Variable, int](), 0
-    pending = list(zip(point, strides_of(shape), strict=True))
+    factors: dict[Variable, int] = {}
+    offset, pending = 0, list(zip(point, _strides_of(shape), strict=True))
     while pending:
         index, stride = pending.pop()
         offset += index.offset * stride
@@ -84,12 +88,16 @@ class Indexer:
 
     def __init__(self, code: Code) -> None:
         self._code = code
+        # A region asks about the same few indices for each of its tensors, so answers are kept.
+        self.scalar, self.reshaped = cache(self._scalar), cache(self._reshaped)
+        self.divided, self.restricted = cache(self._divided), cache(self._restricted)
+        self.within, self.flattened = cache(self._within), cache(flattened)
         self._divisions: dict[tuple[Index, int], tuple[Index, Index]] = {}
         self._clamped: dict[tuple[Variable, int, int], Variable] = {}
         self._whole: dict[Index, Variable] = {}
         self._looked_up: dict[tuple[Scalar, bool], Variable] = {}
 
-    def scalar(self, index: Index) -> Scalar:
+    def _scalar(self, index: Index) -> Scalar:
         dtype = _dtype_for(index)
         terms = [x.scalar.to(dtype) * factor for x, factor in index.terms]
         if not terms:
@@ -108,7 +116,10 @@ class Indexer:
             point.append(rest)
         return (index if shape[0] > 1 else ZERO, *point[::-1]) if shape else ()
 
-    def divided(self, index: Index, divisor: int) -> tuple[Index, Index]:
+    def _reshaped(self, point: Point, shape: Shape, new_shape: Shape) -> Point:
+        return self.unflattened(flattened(point, shape), new_shape)
+
+    def _divided(self, index: Index, divisor: int) -> tuple[Index, Index]:
         if divisor == 1:
             return index, ZERO
         rest = Index(tuple([term for term in index.terms if term[1] % divisor]), index.offset)
@@ -125,7 +136,7 @@ class Indexer:
         extra, rest = self._divisions[rest, divisor]
         return flattened([quotient, extra], (1, 1)), rest
 
-    def restricted(self, index: Index, low: int, high: int) -> tuple[Scalar, Index]:
+    def _restricted(self, index: Index, low: int, high: int) -> tuple[Scalar, Index]:
         """Whether the index is in that range, and an index that equals it if so and is safe if not.
 
         What is computed at the safe index means nothing where the condition is false.
@@ -158,6 +169,21 @@ class Indexer:
         clamped = Variable(scalar, first, last, x.varies, whole)
         clamped = self._clamped.setdefault((whole, first, last), clamped)
         return condition, Index(((clamped, factor),), offset)
+
+    def _within(self, point: Point, window: Window) -> tuple[Scalar, Point] | None:
+        """Whether the point is in the window, and where. It is None if it never is."""
+        is_inside, found = self._code.constant(True, MASK), []
+        for at, entry in zip(point, window, strict=True):
+            span = entry if isinstance(entry, range) else range(entry, entry + 1)
+            sign = -1 if span.step < 0 else 1
+            steps, rest = self.divided(at.scaled(sign, -sign * span.start), abs(span.step))
+            fits, steps = self.restricted(steps, 0, len(span) - 1)
+            is_inside = is_inside & fits & self.restricted(rest, 0, 0)[0]
+            if is_inside.equals(False):
+                return None
+            if isinstance(entry, range):
+                found.append(steps if len(span) > 1 else ZERO)
+        return is_inside, tuple(found)
 
     def looked_up(self, scalar: Scalar, length: int, varies: bool) -> Index:
         """An index that is data. It is clamped, since an idle thread may hold anything."""

@@ -93,7 +93,8 @@ class _Writer:
         return Thread(code, self._team.tiling, tuple(totals), tuple(self._literals), first_output)
 
     def _reader(self, x: Value) -> Reader:
-        return lambda point: self._team.load(self.buffers[x], flattened(point, x.shape))
+        team = self._team
+        return lambda point: team.load(self.buffers[x], team.indexer.flattened(point, x.shape))
 
     def store(
         self, scope: Scope, x: Value, part: RowPart, rows: Rows | None, read: Reader, *front: Index

@@ -1,7 +1,10 @@
 """Puts a thread's statements in the order in which they will run, and drops those not needed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 from gradserve_compiler.codegen.scalars import Code, Scalar, Scope
@@ -9,16 +12,9 @@ from gradserve_compiler.codegen.scalars import Code, Scalar, Scope
 LOOPS = ("tiles", "loop")
 # So many loads are started together, ahead of the work that needs the first of them.
 LOADS_AT_ONCE = 64
-_WITHOUT_REGISTERS = (
-    "constant",
-    "literal",
-    "buffer",
-    "array",
-    "store",
-    "assign",
-    "barrier",
-    *LOOPS,
-)
+_WITHOUT_REGISTERS = {"constant", "literal", "buffer", "array", "read"}
+_WITHOUT_REGISTERS |= {"store", "assign", "barrier", *LOOPS}
+_STEP = attrgetter("step")
 
 
 class Ordered(NamedTuple):
@@ -36,17 +32,25 @@ class Ordered(NamedTuple):
             yield each
 
 
+class _Needed(NamedTuple):
+    """A scope's statements that have a use, and those of its loads that wait for nothing in it."""
+
+    statements: list[Scalar]
+    free_loads: list[Scalar]
+
+
 def ordered(code: Code) -> Ordered:
     """Takes the order of the program or the order of demand, whichever needs fewer registers."""
-    return min((_Orderer(code, flag).result() for flag in (False, True)), key=lambda x: x.registers)
+    needed = cache(partial(_needed_in, _needed(code.top)))
+    orders = (_Orderer(code.top, needed, by_step).result() for by_step in (False, True))
+    return min(orders, key=lambda each: each.registers)
 
 
 class _Orderer:
-    def __init__(self, code: Code, by_step: bool) -> None:
-        self._top, self._by_step = code.top, by_step
+    def __init__(self, top: Scope, needed: Callable[[Scope], _Needed], by_step: bool) -> None:
+        self._top, self._needed, self._by_step = top, needed, by_step
         self._bodies = defaultdict[Scope, list[Scalar]](list)
         self._placed: set[Scalar] = set()
-        self._needed = _needed(code.top)
         self._loads: dict[Scope, list[Scalar]] = {}
 
     def result(self) -> Ordered:
@@ -55,14 +59,9 @@ class _Orderer:
         return found._replace(registers=_most_live(found))
 
     def _order(self, scope: Scope) -> None:
-        statements = [each for each in scope.statements if each in self._needed]
+        statements, free = self._needed(scope)
         if self._by_step:
-            statements.sort(key=lambda each: each.step)
-        waits: set[Scalar] = set()
-        for each in scope.statements:
-            if any(x in waits or (x.op == "load" and x.scope is scope) for x in each.arguments):
-                waits.add(each)
-        free = [x for x in statements if x.op == "load" and x not in waits and not x.after]
+            statements, free = sorted(statements, key=_STEP), sorted(free, key=_STEP)
         self._loads[scope] = free[::-1]
         self._start_loads(scope)
         for each in statements:
@@ -84,7 +83,8 @@ class _Orderer:
         if scalar.after:
             self._place(scalar.after)
         for each in scalar.arguments:
-            self._place(each)
+            if each not in self._placed:
+                self._place(each)
         if scalar.op in LOOPS:
             self._order(scalar.detail[0])
         if scalar not in self._placed:
@@ -103,6 +103,19 @@ def _needed(top: Scope) -> set[Scalar]:
     return found
 
 
+def _needed_in(needed: set[Scalar], scope: Scope) -> _Needed:
+    statements = [each for each in scope.statements if each in needed]
+    # This gathers the scope's loads, and all that is computed from them.
+    loaded, free = set[Scalar](), []
+    for each in statements:
+        if not loaded.isdisjoint(each.arguments):
+            loaded.add(each)
+        elif each.op == "load":
+            loaded.add(each)
+            free += [] if each.after else [each]
+    return _Needed(statements, free)
+
+
 def _most_live(code: Ordered) -> int:
     statements = list(code.walk())
     ends = {each.detail[0]: at for at, each in enumerate(statements) if each.op in LOOPS}
@@ -111,16 +124,13 @@ def _most_live(code: Ordered) -> int:
         for x in each.arguments:
             # What a loop reads from outside stays live until the loop has ended.
             scope, end = each.scope, at
-            while scope.parent and scope is not x.scope:
+            while scope is not x.scope and scope.parent:
                 scope, end = scope.parent, ends[scope]
-            last[x] = max(end, last.get(x, 0))
+            if end > last.get(x, -1):
+                last[x] = end
     changes = [0] * (len(statements) + 1)
     for at, each in enumerate(statements):
-        if each.op not in _WITHOUT_REGISTERS and each.op != "read" and each in last:
-            changes[at] += each.dtype.itemsize // 4
-            changes[last[each]] -= each.dtype.itemsize // 4
-    live = most = 0
-    for change in changes:
-        live += change
-        most = max(most, live)
-    return most
+        if each.op not in _WITHOUT_REGISTERS and each in last:
+            changes[at] += (words := each.dtype.itemsize // 4)
+            changes[last[each]] -= words
+    return max(accumulate(changes))

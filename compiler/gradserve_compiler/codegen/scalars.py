@@ -5,6 +5,7 @@ So what is the same for all rows is computed once, with no pass to find it.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ _COMMUTING = {"add", "multiply", "equal", "not_equal", "logical_and", "logical_o
 _COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
 
 
+@cache
 def machine_type(dtype: DType) -> DType:
     """The dtype in which a thread holds elements of that one."""
     return {"b": MASK, "i": I8}.get(kind_of(dtype)) or (F8 if dtype == F8 else F4)
@@ -159,6 +161,7 @@ class Code:
         # This is the place in the program of the equation that is being worked on.
         self.step = 0
         self._known: dict[object, Scalar] = {}
+        self._applied: dict[object, Scalar] = {}
 
     @property
     def room(self) -> int:
@@ -213,13 +216,25 @@ class Code:
 
     def alike(self, *given: Scalar | float) -> list[Scalar]:
         """A Python number takes the dtype of the scalars beside it."""
-        dtype = next(each.dtype for each in given if isinstance(each, Scalar))
-        return [x if isinstance(x, Scalar) else self.constant(x, dtype) for x in given]
+        for each in given:
+            if isinstance(each, Scalar):
+                return [x if isinstance(x, Scalar) else self.constant(x, each.dtype) for x in given]
+        raise AssertionError("numbers alone have no dtype")
 
     def apply(self, op: str, *given: Scalar | float) -> Scalar:
-        arguments = self.alike(*given)
+        if found := self._applied.get(key := (op, *given)):
+            return found
+        found = self._operation(op, self.alike(*given))
+        # A key cannot tell -0.0 from 0.0, so an operation on floats with a zero is not kept.
+        if found.dtype.kind != "f" or 0 not in given:
+            self._applied[key] = found
+        return found
+
+    def _operation(self, op: str, arguments: list[Scalar]) -> Scalar:
         if op in _COMMUTING:
-            arguments.sort(key=lambda each: (each.op == "constant", each.number))
+            x, y = arguments
+            if (y.op == "constant", y.number) < (x.op == "constant", x.number):
+                arguments = [y, x]
         if simpler := _simplified(op, *arguments):
             return simpler
         return self.pure(op, arguments, MASK if op in _COMPARISONS else arguments[0].dtype)
