@@ -225,3 +225,19 @@ def test_gathers_and_scatters_are_right_as_calls_on_the_cpu(monkeypatch):
     np.testing.assert_allclose(compiled, np.cumsum(x * w, 1) - np.roll(x, 1, 1), atol=1e-11)
     for seed in range(6):
         assert_same_compiled(cpu, seed, target_of(cpu).machine)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_many_draws_in_a_row_share_one_kernel_on_the_cpu(dtype):
+    def walk(seed, x):
+        for turn in range(60):
+            draw = functions.random.normal if turn % 2 else functions.random.uniform
+            x = 0.5 * x + draw((seed, turn), x.shape, dtype)
+        return x
+
+    cpu, given = open_device("cpu"), (np.array(7), np.zeros(5000, dtype))
+    traced = Traced(walk, *given)
+    prepared = traced.prepared_for(target_of(cpu).machine)
+    assert sum("5,000 rows" in each for each in prepared.kernels) == 1
+    found = traced.results(cpu, prepared.job(traced.tensors))
+    np.testing.assert_allclose(found, walk(*given), rtol=0, atol=64 * np.finfo(dtype).eps)

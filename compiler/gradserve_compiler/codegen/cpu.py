@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from gradserve_compiler.codegen.llvm_source import LIBRARY, OPS, llvm_source, piece_size
 from gradserve_compiler.codegen.scalars import F8, I8, Scalar
 from gradserve_compiler.codegen.tuning import Tuned
-from gradserve_compiler.codegen.vector_math import FUNCTIONS
+from gradserve_compiler.codegen.vector_math import DRAWS, FUNCTIONS
 from gradserve_core.dtypes import DType, kind_of
 
 # A kernel's rows are cut into at most this many blocks at a time, of at least this much work.
 MOST_BLOCKS, LEAST_BLOCK_WORK = 64, 1 << 18
 _FREE = ("constant", "literal", "buffer", "array", "variable", "read", "assign", "counter", "tiles")
 _COSTS = {"divide": 12, "sqrt": 14, "absorbing_multiply": 3, "saturating_multiply": 3}
-_COSTS |= dict.fromkeys(LIBRARY, 300)
+_COSTS |= dict.fromkeys([*LIBRARY, *DRAWS], 300)
 
 
 class Cpu(NamedTuple):

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gradserve_compiler.codegen.kernel import Thread
-from gradserve_compiler.codegen.ordering import Ordered
+from gradserve_compiler.codegen.ordering import Ordered, ordered
 from gradserve_compiler.codegen.patterns import Patterns
-from gradserve_compiler.codegen.scalars import F4, F8, I4, I8, Scalar, Scope, machine_type
+from gradserve_compiler.codegen.scalars import F4, F8, I4, I8, Code, Scalar, Scope, machine_type
+from gradserve_compiler.codegen.vector_math import DRAWS
 from gradserve_core.dtypes import BFLOAT16, MASK, DType
 from gradserve_kernels.generated import ENTRY
 
@@ -43,13 +44,15 @@ LEAST_PIECE, MOST_STRIDE = 4, 4
 # Most CPUs gather and scatter one lane at a time, and LLVM takes minutes over a thousand such
 # sequences in one function. So after this many of a kind, the rest are calls to one copy.
 MOST_INLINE = 64
+# This is ample for the function that makes a random number.
+MOST_DRAW_STATEMENTS = 1000
 # Without these, LLVM leaves a CPU's widest vectors unused.
 _WIDTHS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
 _ATTRIBUTES = f"attributes #0 = {{ nounwind {_WIDTHS} }}"
 
 
 def llvm_source(thread: Thread, code: Ordered) -> str:
-    return _Source(thread, code).text()
+    return _Source(code, thread.tiling.threads, {}).text()
 
 
 def _element(dtype: DType) -> str:
@@ -66,21 +69,26 @@ def _suffix(element: str) -> str:
 
 
 class _Source:
-    """Operands are passed around as text that has their type in front."""
+    """Writes one function. Operands are passed around as text that has their type in front.
 
-    def __init__(self, thread: Thread, code: Ordered) -> None:
-        self._code, self._lanes = code, thread.tiling.threads
+    `declared` gathers the text of the other functions that it needs.
+    """
+
+    def __init__(self, code: Ordered, lanes: int, declared: dict[str, None]) -> None:
+        self._code, self._lanes, self._declared = code, lanes, declared
         self._patterns = Patterns(self._lanes)
         self._values: dict[Scalar, str] = {}
-        self._declared: dict[str, None] = {}
         self._uses, self._copies = Counter[str](), dict[str, str]()
         self._allocations, self._lines = list[str](), list[str]()
 
     def text(self) -> str:
+        kernel = self.definition(f"void @{ENTRY}(ptr noalias %words)")
+        return "\n".join([kernel, *self._declared, _ATTRIBUTES])
+
+    def definition(self, head: str, result: Scalar | None = None) -> str:
         self._body(self._code.top)
-        head = f"define void @{ENTRY}(ptr noalias %words) #0 {{\nentry:"
-        body = [head, *self._allocations, *self._lines, "ret void", "}"]
-        return "\n".join([*body, *self._declared, _ATTRIBUTES])
+        end = f"ret {self._values[result] if result else 'void'}\n}}"
+        return "\n".join([f"define {head} #0 {{\nentry:", *self._allocations, *self._lines, end])
 
     def _add(self, kind: str, instruction: str) -> str:
         self._lines.append(f"%t{len(self._lines)} = {instruction}")
@@ -169,6 +177,8 @@ class _Source:
                 return self._constant(0, I4)
             case "literal":
                 return self._splat(self._word(x.detail, element))
+            case "parameter":
+                return f"{kind} %x{x.detail}"
             case "buffer":
                 return self._word(x.detail[0], "ptr")
             case "array":
@@ -242,6 +252,8 @@ class _Source:
             return self._cast("bitcast", given[0], _element(x.dtype))
         if op == "round":
             return self._widened(self._narrowed(given[0], x.detail), x.detail)
+        if op in DRAWS:
+            return self._drawn(x, given)
         if op in LIBRARY:
             return self._by_lane(LIBRARY[op] + "f" * (dtype == F4), element, given)
         name = f"llvm.{_INTRINSICS[op]}.v{self._lanes}{_suffix(element)}"
@@ -249,6 +261,21 @@ class _Source:
 
     def _negated(self, x: Scalar) -> str:
         return self._binary("sub", self._constant(0, x.dtype), self._values[x.arguments[0]])
+
+    def _drawn(self, x: Scalar, given: list[str]) -> str:
+        """Calls the function for that kind of draw, and defines it at its first use."""
+        kind, name = self._vector(_element(x.dtype)), x.op
+        self._uses[name] += 1
+        if self._uses[name] == 1:
+            code = Code(MOST_DRAW_STATEMENTS)
+            parameters = [code.pure("parameter", (), I8, n) for n in range(len(given))]
+            # Statements that lead to no effect would be dropped.
+            code.effect(code.top, "result", [result := DRAWS[name](*parameters)])
+            listed = ", ".join(f"{_kind(each)} %x{n}" for n, each in enumerate(given))
+            function = _Source(ordered(code), self._lanes, self._declared)
+            head = f"internal {kind} @{name}({listed}) noinline"
+            self._declared[function.definition(head, result)] = None
+        return self._call_defined(kind, name, *given)
 
     def _by_lane(self, name: str, element: str, given: list[str]) -> str:
         """One function for each serves all its uses, which keeps the code short."""

@@ -5,6 +5,7 @@ The C library has them only for single numbers. Each is within a few units in th
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -154,8 +155,13 @@ def times_two_to(x: Scalar, exponent: Scalar) -> Scalar:
     return _scaled(x, x.code.apply("trunc", exponent.clamped(-reach, reach)), 3)
 
 
-def _fractions(stream: int, *given: Scalar) -> list[Scalar]:
-    low, high, place = ((x > 0).select(x.clamped(0, 2.0**53), 0).to(I8) for x in given)
+def _draw(op: str, *given: Scalar) -> Scalar:
+    """The key becomes integers outside the draw's function, so that this is done only once."""
+    words = [(x > 0).select(x.clamped(0, 2.0**53), 0).to(I8) for x in given]
+    return given[0].code.pure(op, words, F8)
+
+
+def _fractions(stream: int, low: Scalar, high: Scalar, place: Scalar) -> list[Scalar]:
     zero = place.code.constant(0, I8)
     a, b, c, d = philox((place & WORD, place >> 32 & WORD, zero + stream, zero), (low, high))
     return [(upper << 21 | lower >> 11).to(F8) * 2.0**-53 for lower, upper in ((a, b), (c, d))]
@@ -173,8 +179,7 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     each.__name__: each
     for each in (
         *(exp, expm1, log, log1p, tanh, sigmoid, sigmoid_derivative, logaddexp, sign),
-        *(multiply_ratio, multiply_power, binary_exponent, times_two_to, random_normal),
-        direction_cosine,
+        *(multiply_ratio, multiply_power, binary_exponent, times_two_to, direction_cosine),
     )
 }
 FUNCTIONS |= {
@@ -183,7 +188,6 @@ FUNCTIONS |= {
     "clip_above": lambda x, y: x.code.apply("minimum", x, y),
     "ndtr": lambda x: (x.code.apply("erfc", x.to(F8) * -math.sqrt(0.5)) * 0.5).to(x.dtype),
     "one_minus_square": lambda x: (-x + 1) * (x + 1),
-    "random_uniform": lambda *given: _fractions(0, *given)[0],
     "invert": lambda x: x ^ -1,
     "left_shift": lambda x, y: ((y >= 0) & (y < 64)).select(
         x.code.apply("shift_left", x, y & 63), 0
@@ -192,3 +196,11 @@ FUNCTIONS |= {
         "shift_right", x, (y >= 0).select(y.clamped(0, 63), 63)
     ),
 }
+# A draw has hundreds of statements, and a row may make dozens of draws. Written out each time they
+# would take LLVM many seconds, so each of these becomes one function that the kernel calls.
+DRAWS: dict[str, Callable[..., Scalar]] = {
+    "random_uniform": lambda *given: _fractions(0, *given)[0],
+    "random_normal": random_normal,
+    "random_normal_float32": lambda *given: random_normal(*given).to(F4),
+}
+FUNCTIONS |= {op: partial(_draw, op) for op in ("random_uniform", "random_normal")}
