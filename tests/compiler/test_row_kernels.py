@@ -98,8 +98,10 @@ def test_a_stencil_passes_values_between_threads(runner):
 
     u = RNG.normal(size=(300, 100))
     traced = Traced(heated, u)
-    assert len(traced.prepared_for(target_of(runner).machine).kernels) == 1
-    np.testing.assert_allclose(traced.compiled(runner), heated(u), atol=1e-13)
+    prepared = traced.prepared_for(target_of(runner).machine)
+    assert len(prepared.kernels) == 1
+    found = traced.results(runner, prepared.job(traced.tensors))
+    np.testing.assert_allclose(found, heated(u), atol=1e-13)
 
 
 def test_rows_may_lie_on_two_axes_around_a_scan(runner):
@@ -241,3 +243,16 @@ def test_many_draws_in_a_row_share_one_kernel_on_the_cpu(dtype):
     assert sum("5,000 rows" in each for each in prepared.kernels) == 1
     found = traced.results(cpu, prepared.job(traced.tensors))
     np.testing.assert_allclose(found, walk(*given), rtol=0, atol=64 * np.finfo(dtype).eps)
+
+
+def test_a_turn_with_thousands_of_results_on_short_axes_is_not_unrolled(runner):
+    def stacked(x):
+        return functions.scan(lambda h, row: (h + row, np.broadcast_to(h, (3,) * 9)), x[0], x)[1]
+
+    x = RNG.normal(size=5)
+    traced = Traced(stacked, x)
+    prepared = traced.prepared_for(target_of(runner).machine)
+    assert not any("row kernel" in each and "scan" in each for each in prepared.kernels)
+    expected = (x[0] + np.cumsum(x) - x).reshape(5, *[1] * 9)
+    found = traced.results(runner, prepared.job(traced.tensors))
+    np.testing.assert_allclose(found, np.broadcast_to(expected, (5, *[3] * 9)))

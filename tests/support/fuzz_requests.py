@@ -28,6 +28,7 @@ PACKAGES += ["gradserve_service"]
 with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
     from gradserve.http.calls import Call
     from gradserve.http.destination import Destination
+    from gradserve_compiler.codegen import generator
     from gradserve_compiler.worker import answer_to
     from gradserve_core.dtypes import DTYPES, SPELLINGS
     from gradserve_kernels.warming import warm
@@ -49,6 +50,8 @@ async def in_this_process(needed, cover):
 
 
 planning._output_for = in_this_process
+# Instrumented code is several times slower, so a full budget for compiling would look like a hang.
+generator.Budget = partial(generator.Budget, 30_000)
 lasting = replace(service.settings, ttl_seconds=1e9, max_key_programs=8)
 service.programs = Programs(lasting, service.store)
 app, loop = create_app(service), asyncio.new_event_loop()
@@ -188,7 +191,7 @@ def main():
             seeds = [msgpack.packb(example), json.dumps(example).encode(), bytes(range(64))]
             for mode, seed in enumerate(seeds):
                 Path(corpus, f"{number}-{mode}").write_bytes(bytes([number, mode]) + seed)
-        limits = ["-rss_limit_mb=1024", "-timeout=20", "-max_len=8192"]
+        limits = ["-rss_limit_mb=1024", "-timeout=60", "-max_len=8192"]
         atheris.Setup([sys.argv[0], corpus, *limits, *sys.argv[1:]], one_input)
         atheris.Fuzz()
 

@@ -14,6 +14,8 @@ from gradserve_core.dtypes import MASK, DType, Shape
 # A GPU sets a thread's arrays aside for every thread that it can run, so they must stay small.
 MOST_PRIVATE_BYTES = 1536
 MOST_SHARED_BYTES = 30 * 1024
+# Compilers take far longer over a store than over arithmetic. LLVM needs half a minute for 15,000.
+MOST_STORES = 2048
 
 
 class Spread(NamedTuple):
@@ -76,7 +78,7 @@ class Team:
             thread % rows if tiling.has_adjacent_rows else thread // team, 0, rows - 1
         )
         self.is_first = self.member.scalar.same_as(0) if team > 1 else self.true
-        self._bytes = {False: 0, True: 0}
+        self._bytes, self._stores = {False: 0, True: 0}, 0
 
     def spread_axis(self, shape: Shape) -> int | None:
         for length in self.tiling.spreads if self.tiling.team > 1 else ():
@@ -242,6 +244,9 @@ class Team:
         return found
 
     def store(self, scope: Scope, memory: Scalar, index: Index, x: Scalar, when: Scalar) -> None:
+        self._stores += 1
+        if self._stores > MOST_STORES:
+            raise UnfitError("one thread would have to write too many results")
         base, detail = self._address(memory, index)
         arguments = [memory, base, x, when]
         self.code.effect(scope, "store", arguments, MASK, detail, is_ordered=memory.op == "array")
