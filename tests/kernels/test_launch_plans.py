@@ -130,10 +130,13 @@ def test_kernels_compile(family, architecture):
     names = [kernel.name for kernel in chosen]
     text = source_text(chosen[0].source, chosen[0].prelude)
     # The first use loads NVRTC, which is not safe from several threads at once.
-    assert compiler_log(text, architecture) == ""
-    with ThreadPoolExecutor(4) as pool:
-        logs = pool.map(lambda part: compiler_log(text, architecture, *names[part::4]), range(4))
-    assert list(logs) == [""] * 4
+    assert compiler_log("", architecture) == ""
+    # Each part reads the whole source again, so a few kernels are quicker in one.
+    count = min(4, math.ceil(len(names) / 64))
+    parts = [names[start::count] for start in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        logs = pool.map(lambda part: compiler_log(text, architecture, *part), parts)
+    assert list(logs) == [""] * count
 
 
 def test_plans_leave_room_for_the_structs_that_kernels_store():

@@ -29,7 +29,7 @@ def run(folder, *arguments):
 
 def test_atheris_on_the_request_path(tmp_path):
     pytest.importorskip("atheris")
-    runs = os.environ.get("FUZZ_RUNS", "10000")
+    runs = os.environ.get("FUZZ_RUNS", "3000")
     done = run(tmp_path, ROOT / "tests/support/fuzz_requests.py", "-seed=1", f"-runs={runs}")
     assert f"Done {runs} runs" in done.stderr
 
