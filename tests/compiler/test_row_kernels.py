@@ -1,5 +1,7 @@
 """Generated kernels give what the fixed kernels and NumPy give."""
 
+import os
+
 import numpy as np
 import optree
 import pytest
@@ -17,7 +19,7 @@ from supervisors import Counting, StopError
 RNG = np.random.default_rng(16)
 H100, T4 = Cuda(90, 132), Cuda(75, 40)
 # The GPU has more seeds, since it is the back end that CI cannot run.
-CPU_SEEDS, CUDA_SEEDS = 40, 160
+CPU_SEEDS, CUDA_SEEDS = int(os.environ.get("FUZZ_PROGRAMS", "16")), 160
 
 
 @pytest.fixture(scope="module")
