@@ -16,8 +16,8 @@ extras = $(addprefix $(VENV)/has-,$(1))
 serve: $(call extras,server $(CUDA))
 	$(BIN)/gradserve serve $(ARGS)
 
-# The tests start hundreds of processes. Where Python is set to save no bytecode, each would spend
-# a second on compiling the source.
+# The tests start many servers and workers. Where Python is set to save no bytecode, each of them
+# would compile the source anew.
 test: $(call extras,server test $(TEST_CUDA))
 	$(BIN)/python -m compileall -q client compiler core kernels service
 	$(PYTEST) $(ARGS)

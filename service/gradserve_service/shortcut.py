@@ -77,7 +77,7 @@ class Shortcut:
         self._long: dict[int, _Long] = {}
 
     def awaited_bytes(self, start: memoryview) -> int:
-        """Returns the size of the request that starts so, or 0 if it would not be answered."""
+        """Reads a request's whole size from its head, or gives 0 if `answer` would decline it."""
         head = self._usual_head(start)
         return head.end() + int(head["length"]) if head else 0
 

@@ -311,10 +311,10 @@ def _converted(x: Scalar, dtype: DType) -> Scalar:
 
 
 def _broadcast(point: Point, own: Shape) -> Point:
+    last = point[len(point) - len(own) :]
     if 1 not in own:
-        return point[len(point) - len(own) :]
-    pairs = zip(point[len(point) - len(own) :], own, strict=True)
-    return tuple([at if length > 1 else ZERO for at, length in pairs])
+        return last
+    return tuple([at if length > 1 else ZERO for at, length in zip(last, own, strict=True)])
 
 
 def _sliced(point: Point, window: index.Window) -> Point:

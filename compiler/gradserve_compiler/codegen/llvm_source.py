@@ -269,7 +269,7 @@ class _Source:
         if self._uses[name] == 1:
             code = Code(MOST_DRAW_STATEMENTS)
             parameters = [code.pure("parameter", (), I8, n) for n in range(len(given))]
-            # Statements that lead to no effect would be dropped.
+            # Ordering drops statements that no effect needs, so the result is made an effect.
             code.effect(code.top, "result", [result := DRAWS[name](*parameters)])
             listed = ", ".join(f"{_kind(each)} %x{n}" for n, each in enumerate(given))
             function = _Source(ordered(code), self._lanes, self._declared)

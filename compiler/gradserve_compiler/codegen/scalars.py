@@ -225,7 +225,7 @@ class Code:
         if found := self._applied.get(key := (op, *given)):
             return found
         found = self._operation(op, self.alike(*given))
-        # A key cannot tell -0.0 from 0.0, so an operation on floats with a zero is not kept.
+        # A dict takes -0.0 and 0.0 for the same key, so a float operation on a zero is not cached.
         if found.dtype.kind != "f" or 0 not in given:
             self._applied[key] = found
         return found

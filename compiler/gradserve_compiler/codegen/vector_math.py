@@ -156,7 +156,7 @@ def times_two_to(x: Scalar, exponent: Scalar) -> Scalar:
 
 
 def _draw(op: str, *given: Scalar) -> Scalar:
-    """The key becomes integers outside the draw's function, so that this is done only once."""
+    """Makes a random number. The seed is converted here, so that all of its draws share that."""
     words = [(x > 0).select(x.clamped(0, 2.0**53), 0).to(I8) for x in given]
     return given[0].code.pure(op, words, F8)
 

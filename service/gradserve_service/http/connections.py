@@ -36,7 +36,7 @@ class Answerer(Protocol):
         """
 
     def awaited_bytes(self, start: memoryview) -> int:
-        """Returns the size of the request that starts so, or 0 if it would not be answered."""
+        """Reads a request's whole size from its head, or gives 0 if `answer` would decline it."""
 
 
 class _Http(HttpToolsProtocol):
