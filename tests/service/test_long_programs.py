@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
-import psutil
 import pytest
 
 from gradserve import Client, DeadlineExceededError, InvalidArgumentError, TooLargeError, grad
@@ -30,19 +29,14 @@ def request_of(steps):
     return {"inputs": {"s0": 1}, "steps": steps, "output": f"s{len(steps)}", "wrt": ["s0"]}
 
 
-def children_seconds(server):
-    times = psutil.Process(server.process.pid).cpu_times()
-    return times.children_user + times.children_system
-
-
 def test_a_long_loop_is_right_and_is_planned_once(server, client):
     for rate, data in [(0.9, DATA), (0.8, DATA), (0.8, DATA + 1)]:
-        before = children_seconds(server)
+        before = server.children_seconds()
         found = client.value_and_grad(discounted)(rate, data)
         polynomial = np.poly1d(data)
         np.testing.assert_allclose(found, [polynomial(rate), polynomial.deriv()(rate)], 1e-12)
         is_repeat = rate == 0.8 and data is DATA
-        assert (children_seconds(server) == before) == is_repeat
+        assert (server.children_seconds() == before) == is_repeat
 
 
 def test_in_json_and_with_a_fault(http):
@@ -72,10 +66,6 @@ def limited():
         yield server
 
 
-def has_planner(server):
-    return any(each.status() != "zombie" for each in psutil.Process(server.process.pid).children())
-
-
 def test_past_a_limit_the_error_shows_scan(limited):
     client = Client(limited.url)
     for count, words in [
@@ -90,11 +80,11 @@ def test_planning_ends_at_the_deadline_or_at_a_hang_up(limited):
     request = request_of(doubling(40_000))
     with pytest.raises(DeadlineExceededError, match=r"planning was stopped.*scan"):
         Client(limited.url)._run_graph(request)
-    eventually(lambda: not has_planner(limited))
+    assert not limited.children()
     with pytest.raises(httpx.ReadTimeout):
         httpx.post(f"{limited.url}/grad", json=request, timeout=httpx.Timeout(30, read=0.5))
     limited.await_idle()
-    assert not has_planner(limited)
+    assert not limited.children()
     assert limited.metrics()["host_bytes claimed"] == 0
 
 
@@ -109,7 +99,7 @@ def test_planning_that_outgrows_the_host_budget_is_stopped():
         with pytest.raises(TooLargeError, match=r"more memory than --max-host-bytes.*scan"):
             client.grad(rotations)(np.eye(3))
         server.await_idle()
-        eventually(lambda: not has_planner(server))
+        assert not server.children()
         assert client.grad(discounted)(0.0) == DATA[-2]
 
 
@@ -117,7 +107,6 @@ def test_equal_requests_at_once_start_one_process(server, client):
     data, seen = DATA[:777], set()
     with ThreadPoolExecutor(3) as pool:
         calls = [pool.submit(client.grad(discounted), 0.0, data) for _ in range(3)]
-        children = psutil.Process(server.process.pid).children
-        eventually(lambda: seen.update(x.pid for x in children()) or all(x.done() for x in calls))
+        eventually(lambda: seen.update(server.children()) or all(x.done() for x in calls))
     assert [each.result() for each in calls] == [data[-2]] * 3
     assert len(seen) == 1

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
-import psutil
 import pytest
 
 import gradserve
@@ -44,16 +43,11 @@ def result(reply):
     return reply.json()["outputs"]["y"]["data"]
 
 
-def compiling_seconds(server):
-    times = psutil.Process(server.process.pid).cpu_times()
-    return times.children_user + times.children_system
-
-
 def test_a_program_is_named_by_its_contents_and_takes_either_encoding(server, http):
     path = prepare(http, scaling(2))
-    spent, other = compiling_seconds(server), prepare(http, scaling(5))
+    spent, other = server.children_seconds(), prepare(http, scaling(5))
     assert prepare(http, scaling(2)) == path != other
-    assert compiling_seconds(server) == spent
+    assert server.children_seconds() == spent
     assert (result(call(http, path)), result(call(http, other))) == ([2, 4, 6], [5, 10, 15])
     ref = gradients(post_to(http, path, {"inputs": {"x": X}, "keep": ["y"]}))["outputs"]["y"]
     found = gradients(post_to(http, path, {"inputs": {"x": ref}, "donate": [ref["ref"]]}))
@@ -163,11 +157,11 @@ def test_the_disk_cache_outlasts_a_server_and_its_programs(device, tmp_path):
         again = [*flags, f"--port={httpx.URL(server.url).port}", "--ttl-seconds=1"]
         with running_server(*again) as server:
             assert jitted(X).tolist() == [1, 4, 9]
-            assert compiling_seconds(server) == 0
+            assert server.children_seconds() == 0
             server.await_metrics({"programs": 0})
             file.write_bytes(damaged := file.read_bytes()[:-1] + b"?")
             assert jitted(2 * X).tolist() == [4, 16, 36]
-            assert compiling_seconds(server) > 0
+            assert server.children_seconds() > 0
             assert file.read_bytes() != damaged
 
 
@@ -182,8 +176,7 @@ def test_compiling_is_limited_and_needs_no_cache(tmp_path):
         with pytest.raises(httpx.ReadTimeout):
             http.post("/programs", json=long, timeout=httpx.Timeout(30, read=0.5))
         server.await_idle()
-        children = psutil.Process(server.process.pid).children
-        eventually(lambda: all(each.status() == "zombie" for each in children()))
+        assert not server.children()
 
 
 def test_the_cache_keeps_each_owner_to_its_share(tmp_path):

@@ -17,6 +17,7 @@ from pathlib import Path
 import httpx
 import msgpack
 import numpy as np
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -51,6 +52,15 @@ class Server:
             for family in text_string_to_metric_families(text)
             for each in family.samples
         }
+
+    def children(self):
+        """The ids of the processes that are planning or compiling."""
+        return [each.pid for each in psutil.Process(self.process.pid).children()]
+
+    def children_seconds(self):
+        """The CPU time of all such processes that have ended."""
+        times = psutil.Process(self.process.pid).cpu_times()
+        return times.children_user + times.children_system
 
     def await_metrics(self, wanted):
         def found():

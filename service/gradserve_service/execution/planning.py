@@ -70,6 +70,9 @@ async def _output_for(needed: NeedsProcessError, cover: Callable[[int], Awaitabl
                     process.send_signal(signal.SIGCONT)
     finally:
         process.kill()
+        # A killed process takes a moment to end, and its memory must stay claimed until it has.
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([talk])
     output, errors = talk.result()
     if process.returncode == -signal.SIGKILL:
         raise MemoryError(f"the {needed.activity} process was killed")
