@@ -10,7 +10,7 @@ CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 TEST_CUDA = $(or $(CUDA),$(if $(filter Darwin,$(shell uname)),,cuda13))
 extras = $(addprefix $(VENV)/has-,$(1))
 
-.PHONY: serve test test-frameworks test-cluster test-oldest lint generate openapi benchmark
+.PHONY: serve test test-stress test-frameworks test-cluster test-oldest lint generate openapi benchmark
 .NOTPARALLEL:
 
 serve: $(call extras,server $(CUDA))
@@ -18,9 +18,12 @@ serve: $(call extras,server $(CUDA))
 
 # The tests start many servers and workers. Where Python is set to save no bytecode, each of them
 # would compile the source anew.
-test: $(call extras,server test $(TEST_CUDA))
+test test-stress: $(call extras,server test $(TEST_CUDA))
 	$(BIN)/python -m compileall -q client compiler core kernels service
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m '$(MARKERS)' $(ARGS)
+
+test: MARKERS = not stress
+test-stress: MARKERS = stress
 
 test-frameworks: $(call extras,server test frameworks $(TEST_CUDA))
 	$(PYTEST) tests/frameworks $(ARGS)
@@ -31,7 +34,7 @@ test-cluster: $(call extras,server test ray)
 
 # The lowest versions that pyproject.toml allows, with CUDA 12, in an environment of their own.
 test-oldest: .venv-oldest/constraints.txt
-	PIP_CONSTRAINT=$(CURDIR)/$< $(MAKE) test VENV=.venv-oldest CUDA=cuda12
+	PIP_CONSTRAINT=$(CURDIR)/$< $(MAKE) test test-stress VENV=.venv-oldest CUDA=cuda12
 
 .venv-oldest/constraints.txt: pyproject.toml
 	rm -rf $(@D) && mkdir $(@D)

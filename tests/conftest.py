@@ -1,5 +1,7 @@
 """Tests that take `device` run once on the CPU and once on CUDA, which skips without a GPU."""
 
+import gc
+
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
 )
 settings.load_profile("seeded")
+# At Python's default, a tenth of the tests' time goes to collections that find almost nothing.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

@@ -145,6 +145,7 @@ def tagged_calls(client, first):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.stress
 def test_10000_calls_from_threads_and_forks_each_get_their_own_answer(server):
     client, fork = Client(server.url, retries=0), multiprocessing.get_context("fork")
     assert_own_answer(client, 1)
@@ -157,6 +158,7 @@ def test_10000_calls_from_threads_and_forks_each_get_their_own_answer(server):
     assert [child.exitcode for child in children] == [0] * 3
 
 
+@pytest.mark.stress
 def test_thousands_of_calls_at_once_share_a_bounded_number_of_connections(server):
     async def main():
         async with AsyncClient(server.url, retries=0) as client:

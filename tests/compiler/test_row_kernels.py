@@ -1,7 +1,5 @@
 """Generated kernels give what the fixed kernels and NumPy give."""
 
-import os
-
 import numpy as np
 import optree
 import pytest
@@ -19,7 +17,7 @@ from supervisors import Counting, StopError
 RNG = np.random.default_rng(16)
 H100, T4 = Cuda(90, 132), Cuda(75, 40)
 # The GPU has more seeds, since it is the back end that CI cannot run.
-CPU_SEEDS, CUDA_SEEDS = int(os.environ.get("FUZZ_PROGRAMS", "16")), 160
+QUICK_SEEDS, CPU_SEEDS, CUDA_SEEDS = 16, 40, 160
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +38,10 @@ def assert_same_compiled(runner, seed, machine):
     program.assert_close(traced.compiled(runner, machine), traced.uncompiled(runner))
 
 
-@pytest.mark.parametrize("seed", range(CPU_SEEDS))
+@pytest.mark.parametrize(
+    "seed",
+    [n if n < QUICK_SEEDS else pytest.param(n, marks=pytest.mark.stress) for n in range(CPU_SEEDS)],
+)
 def test_random_programs(runner, seed):
     assert_same_compiled(runner, seed, machine_for(runner, seed))
 

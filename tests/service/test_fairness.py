@@ -65,6 +65,7 @@ def test_a_runaway_that_compiled_holds_up_none_of_its_keys_other_jobs(device):
         server.await_idle()
 
 
+@pytest.mark.stress
 def test_others_are_served_beside_300_requests_that_never_end(device):
     with rigged_server("--device", device, env=KEYS) as (server, folder), ExitStack() as stack:
         modest, body = Client(server.url, "modest", retries=0), tagged_body(1, rigged.HANGS)

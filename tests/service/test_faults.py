@@ -93,6 +93,7 @@ def test_sigterm_keeps_its_deadline_despite_a_stalled_upload_and_a_stuck_kernel(
 
 
 @pytest.mark.parametrize("is_read_again", [False, True])
+@pytest.mark.stress
 def test_a_log_that_nothing_reads_is_dropped_and_counted(is_read_again):
     command = [*COMMAND, "serve", "--device=cpu", "--warm=none", "--port=0", "--drain-seconds=1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

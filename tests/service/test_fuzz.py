@@ -9,6 +9,8 @@ import pytest
 
 from servers import ROOT, running_server
 
+pytestmark = pytest.mark.stress
+
 CHECKS = [
     "not_a_server_error",
     "status_code_conformance",
@@ -29,7 +31,7 @@ def run(folder, *arguments):
 
 def test_atheris_on_the_request_path(tmp_path):
     pytest.importorskip("atheris")
-    runs = os.environ.get("FUZZ_RUNS", "3000")
+    runs = os.environ.get("FUZZ_RUNS", "10000")
     done = run(tmp_path, ROOT / "tests/support/fuzz_requests.py", "-seed=1", f"-runs={runs}")
     assert f"Done {runs} runs" in done.stderr
 

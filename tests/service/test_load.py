@@ -65,6 +65,7 @@ def hanging(tight):
 
 
 @pytest.mark.parametrize("kind", ["host", "device"])
+@pytest.mark.stress
 def test_32_clients_that_each_need_40_percent(device, kind):
     flags = [f"--max-{kind}-bytes={BUDGET}", "--queue-seconds=0.3"]
     with (
@@ -246,6 +247,7 @@ def test_no_error_leaves_a_buffer_to_the_garbage_collector(tight):
     server.await_metrics({"refs": 0, "device_bytes stored": 0})
 
 
+@pytest.mark.stress
 def test_memory_and_descriptors_level_off_and_idle_memory_goes_back(device):
     flags = [f"--max-host-bytes={8 * MIB}", f"--max-device-bytes={32 * MIB}", "--trim-seconds=1"]
     with running_server("--device", device, "--warm=float32,float64", *flags) as server:
