@@ -42,6 +42,8 @@ USUAL_RUN = 8
 MOST_FAILED_STARTS, MOST_SEARCHED = 3, 50_000
 # One thread is not tried with a row that has a longer axis.
 LONGEST_FOR_ONE = 512
+# Nor is it tried once a team larger than this is the best. Its code would be long, and would lose.
+MOST_TEAM_FOR_ONE = 4
 
 
 class Machine(Protocol):
@@ -136,7 +138,9 @@ class _Search:
                     if found > 1.2 * last or (found == math.inf and shift < 0):
                         break
                     last = found
-        if not self._groups or self._groups[0].members[0] <= LONGEST_FOR_ONE:
+        longest = self._groups[0].members[0] if self._groups else 1
+        best_team = self._best.thread.tiling.team if self._best else 1
+        if longest <= LONGEST_FOR_ONE and best_team <= MOST_TEAM_FOR_ONE:
             self._time(1, (), False)
         if self._best is None:
             raise self._error
