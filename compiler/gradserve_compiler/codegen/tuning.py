@@ -42,7 +42,8 @@ USUAL_RUN = 8
 MOST_FAILED_STARTS, MOST_SEARCHED = 3, 50_000
 # One thread is not tried with a row that has a longer axis.
 LONGEST_FOR_ONE = 512
-# Nor is it tried once a team larger than this is the best. Its code would be long, and would lose.
+# If the best tiling so far has more threads for a row than this, one thread for a row is not tried.
+# That code takes long to write, and would be slower.
 MOST_TEAM_FOR_ONE = 4
 
 
