@@ -43,7 +43,7 @@ def assert_launchable(launch, limits):
     assert launch.shared_bytes <= limits.shared_bytes
 
 
-@settings(max_examples=600)
+@settings(max_examples=1500)
 @given(
     lanes=st.builds(Lanes, sizes(12), sizes(24), sizes(12)).filter(lambda n: math.prod(n) < 2**36),
     dtype=st.sampled_from(DTYPES).map(np.dtype),
@@ -60,7 +60,7 @@ def test_cumprod_plans_fit_the_device_with_under_5_percent_scratch(lanes, dtype,
     assert sum(plan.scratch) < 0.05 * math.prod(lanes) * dtype.itemsize
 
 
-@settings(max_examples=600)
+@settings(max_examples=1500)
 @given(
     shape=st.lists(sizes(14), min_size=1, max_size=5).filter(lambda n: math.prod(n) < 2**35),
     dtype=st.sampled_from(["bfloat16", "float32", "float64", "complex64", "complex128"]),
@@ -131,7 +131,7 @@ def test_kernels_compile(family, architecture):
     text = source_text(chosen[0].source, chosen[0].prelude)
     # The first use loads NVRTC, which is not safe from several threads at once.
     assert compiler_log("", architecture) == ""
-    # Each part reads the whole source again, so a few kernels are quicker in one.
+    # Every compilation parses the whole source, so only large families are split over threads.
     count = min(4, math.ceil(len(names) / 64))
     parts = [names[start::count] for start in range(count)]
     with ThreadPoolExecutor(count) as pool:
@@ -156,7 +156,7 @@ def test_plans_leave_room_for_the_structs_that_kernels_store():
         assert compiler_log(source_text(source) + checks, 75) == ""
 
 
-@settings(max_examples=600)
+@settings(max_examples=1500)
 @given(
     shape=st.lists(sizes(14), min_size=1, max_size=5).filter(lambda n: math.prod(n) < 2**35),
     dtype=st.sampled_from(["bfloat16", "float32", "float64", "complex128"]).map(np.dtype),

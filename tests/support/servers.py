@@ -54,11 +54,11 @@ class Server:
         }
 
     def children(self):
-        """The ids of the processes that are planning or compiling."""
+        """The ids of the server's child processes, such as one that plans or compiles."""
         return [each.pid for each in psutil.Process(self.process.pid).children()]
 
     def children_seconds(self):
-        """The CPU time of all such processes that have ended."""
+        """The CPU time that the server's child processes took, counting only those that ended."""
         times = psutil.Process(self.process.pid).cpu_times()
         return times.children_user + times.children_system
 
