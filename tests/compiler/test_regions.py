@@ -119,7 +119,7 @@ def test_a_row_that_would_run_too_long_to_stop_stays_a_loop_of_kernels():
     assert "too long to be stopped" in found.cuts[0]
 
 
-@pytest.mark.parametrize(("length", "is_fixed"), [(2048, False), (6000, True), (8192, True)])
+@pytest.mark.parametrize(("length", "is_fixed"), [(4099, False), (6000, True), (8192, True)])
 def test_long_columns_are_scanned_by_the_fixed_kernels(length, is_fixed):
     def loss(w, x, y):
         return np.sum(np.cumprod(1 - w * x, 0) * y)

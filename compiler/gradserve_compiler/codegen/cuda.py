@@ -40,7 +40,7 @@ class Cuda(NamedTuple):
     most_apart_row: int = 8 * MOST_THREADS
     # A scan down a longer column fills a whole block. The block would then use one element of each
     # 32-byte sector that it reads, so the fixed kernels are faster.
-    most_apart_scan: int = 4 * MOST_THREADS
+    most_apart_scan: int = 5 * MOST_THREADS
     most_only_row: int = 2 * MOST_THREADS
 
     @property
