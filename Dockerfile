@@ -10,16 +10,17 @@ COPY kernels kernels
 COPY service service
 RUN pip install --no-cache-dir './[server]' \
     && useradd --uid 10001 --create-home gradserve \
-    && install -d -o gradserve /var/cache/gradserve
+    && install -d -o gradserve /var/cache/gradserve /var/lib/gradserve
 
 ENV GRADSERVE_HOST=0.0.0.0 \
     GRADSERVE_PORT=8000 \
     GRADSERVE_DEVICE=cpu \
     GRADSERVE_CACHE_DIR=/var/cache/gradserve \
+    GRADSERVE_DATA_DIR=/var/lib/gradserve \
     CUPY_CACHE_DIR=/var/cache/gradserve/cuda \
     NUMBA_CACHE_DIR=/var/cache/gradserve/cpu
 USER 10001
-VOLUME /var/cache/gradserve
+VOLUME /var/cache/gradserve /var/lib/gradserve
 EXPOSE 8000
 # It asks only itself, so it need not trust the certificate. With --tls-client-ca, give it your own.
 HEALTHCHECK --interval=15s --timeout=5s --start-period=120s \

@@ -5,12 +5,14 @@ x-service: &service
     - "127.0.0.1:${GRADSERVE_PORT:-8000}:8000"
   environment:
     GRADSERVE_API_KEYS: ${GRADSERVE_API_KEYS:-}
+    GRADSERVE_OWNER_KEYS: ${GRADSERVE_OWNER_KEYS:-}
     # Safe only while the port above is published on loopback alone.
     GRADSERVE_ALLOW_NO_KEYS: "true"
   # Longer than the service takes to drain.
   stop_grace_period: 25s
   volumes:
     - kernel-cache:/var/cache/gradserve
+    - named-tensors:/var/lib/gradserve
   restart: unless-stopped
 
 services:
@@ -38,3 +40,4 @@ services:
 
 volumes:
   kernel-cache:
+  named-tensors:

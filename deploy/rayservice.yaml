@@ -36,9 +36,13 @@ spec:
                 - name: GRADSERVE_API_KEYS
                   valueFrom:
                     secretKeyRef: {name: gradserve, key: api-keys}
+                - name: GRADSERVE_OWNER_KEYS
+                  valueFrom:
+                    secretKeyRef: {name: gradserve, key: owner-keys, optional: true}
+                - {name: GRADSERVE_DATA_DIR, value: /var/lib/gradserve}
                 - {name: GRADSERVE_HOST, value: 0.0.0.0}
                 - {name: GRADSERVE_DEVICE, value: cuda}
-                # Each change of scale loses most resident tensors. Make these equal if you use any.
+                # Each change of scale loses most unnamed tensors. Make these equal if you use any.
                 - {name: GRADSERVE_MIN_REPLICAS, value: "1"}
                 - {name: GRADSERVE_MAX_REPLICAS, value: "8"}
                 # What `gradserve cluster` sets for its direct ingress.
@@ -59,12 +63,29 @@ spec:
           metadata:
             labels: *labels
           spec:
+            # This lets the image's user write to the volume.
+            securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+            volumes:
+              - name: named-tensors
+                persistentVolumeClaim: {claimName: gradserve-data}
             containers:
               - name: worker
                 image: *image
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
                 env: *env
+                volumeMounts:
+                  - {name: named-tensors, mountPath: /var/lib/gradserve}
+---
+# All replicas share the named tensors, so the storage class must allow many writers and file locks.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: gradserve-data
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 1Ti}
 ---
 # Whoever reaches Ray's dashboard or control ports can run code. Only Ray and its operator may.
 apiVersion: networking.k8s.io/v1

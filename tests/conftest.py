@@ -29,6 +29,14 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where CUDA tests would skip")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_data_at_home(tmp_path_factory):
+    """Keeps a server that a test starts with no --data-dir out of the user's own folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def cupy(pytestconfig):
     try:

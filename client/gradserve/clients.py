@@ -5,6 +5,8 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, Self, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
@@ -12,13 +14,19 @@ from numpy.typing import NDArray
 from gradserve.handles import Handle
 from gradserve.http.async_pool import AsyncPool
 from gradserve.http.attempts import Attempts
-from gradserve.http.calls import Call, Dialogue, result_of
+from gradserve.http.calls import Call, Dialogue, Parts, result_of
 from gradserve.http.destination import DEFAULT_URL, Destination, Trust
+from gradserve.http.progress import UNSHOWN, Progress
 from gradserve.http.retries import Retries
 from gradserve.http.transport import SocketTransport
-from gradserve.remote import Info, Kept, Remote
+from gradserve.keeping import Kept
+from gradserve.remote import Info, Remote
 from gradserve_core.errors import GradserveError
 from gradserve_core.gradients import Gradient, Pair
+from gradserve_core.parts import part_size
+
+# While one part of a tensor is on the wire, others are checksummed or written to disk.
+PARTS_AT_ONCE = 4
 
 # With `keep`, a gradient is a handle instead.
 Array: TypeAlias = NDArray[Any] | Any
@@ -67,6 +75,9 @@ class _Connected(Remote[Gradient, Pair, Info, Kept]):
     def _attempts(self, call: Call) -> Attempts:
         return Attempts(call, self._destination, self._retries, self._progress)
 
+    def _progress_of(self, parts: Parts) -> closing[Progress]:
+        return closing(Progress.of_parts(parts) if self._progress else UNSHOWN)
+
 
 class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
     """A connection to a gradserve server. Threads and forked processes may share one."""
@@ -96,16 +107,27 @@ class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
 
     def _converse(self, dialogue: Dialogue) -> Any:
         try:
-            call = next(dialogue)
+            step = next(dialogue)
             while True:
                 try:
-                    result = self._perform(call)
+                    result = self._perform(step) if isinstance(step, Call) else self._do_parts(step)
                 except GradserveError as error:
-                    call = dialogue.throw(error)
+                    step = dialogue.throw(error)
                 else:
-                    call = dialogue.send(result)
+                    step = dialogue.send(result)
         except StopIteration as end:
             return end.value
+
+    def _do_parts(self, parts: Parts) -> Any:
+        def do(number: int) -> None:
+            if call := parts.work(number):
+                self._perform(call)
+            progress.moved(part_size(parts.nbytes, number))
+
+        with self._progress_of(parts) as progress, ThreadPoolExecutor(PARTS_AT_ONCE) as threads:
+            # After an error or an interrupt, `map` cancels the parts that have not begun.
+            for _ in threads.map(do, parts.numbers):
+                pass
 
     def close(self) -> None:
         if transport := self._transports.pop(os.getpid(), None):
@@ -139,16 +161,33 @@ class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]],
 
     async def _converse(self, dialogue: Dialogue) -> Any:
         try:
-            call = next(dialogue)
+            step = next(dialogue)
             while True:
+                pending = self._perform(step) if isinstance(step, Call) else self._do_parts(step)
                 try:
-                    result = await self._perform(call)
+                    result = await pending
                 except GradserveError as error:
-                    call = dialogue.throw(error)
+                    step = dialogue.throw(error)
                 else:
-                    call = dialogue.send(result)
+                    step = dialogue.send(result)
         except StopIteration as end:
             return end.value
+
+    async def _do_parts(self, parts: Parts) -> None:
+        async def do_some() -> None:
+            for number in numbers:
+                if call := await asyncio.to_thread(parts.work, number):
+                    await self._perform(call)
+                progress.moved(part_size(parts.nbytes, number))
+
+        numbers = iter(parts.numbers)
+        try:
+            with self._progress_of(parts) as progress:
+                async with asyncio.TaskGroup() as tasks:
+                    for _ in range(PARTS_AT_ONCE):
+                        tasks.create_task(do_some())
+        except ExceptionGroup as errors:
+            raise (first := errors.exceptions[0]) from first.__cause__
 
     async def aclose(self) -> None:
         if transport := self._transports.pop(os.getpid(), None):

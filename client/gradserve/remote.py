@@ -1,7 +1,6 @@
 """A client's methods, written once for both clients. Each makes a call and says how to read it."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, wraps
 from itertools import compress
 from typing import Any, Generic, TypeVar, cast
@@ -9,10 +8,11 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from gradserve.graph_requests import GraphRequest, differentiate
-from gradserve.handles import Handle
-from gradserve.http.calls import Call, Dialogue, unique_id
+from gradserve.handles import Handle, session_of, with_names
+from gradserve.http.calls import Call, unique_id
 from gradserve.http.wire import Body
 from gradserve.jit.functions import Jitted
+from gradserve.keeping import Keeping, Kept
 from gradserve.lost_handles import with_argument_named
 from gradserve.registry import Findable
 from gradserve.tracing import trees
@@ -24,28 +24,18 @@ from gradserve_core.gradients import Gradient, Gradients, OpArguments, Pair
 from gradserve_core.operands import as_arrays, check_writable
 
 Info = TypeVar("Info")
-Kept = TypeVar("Kept")
 Explain = Callable[[str], str]
 
 
-class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]):
+class Remote(
+    Findable, Keeping[Kept], Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, Kept]
+):
     def __init__(self) -> None:
         self._session = unique_id()
-
-    @abstractmethod
-    def _perform(self, call: Call) -> Any: ...
-
-    @abstractmethod
-    def _converse(self, dialogue: Dialogue) -> Any: ...
 
     def info(self) -> Info:
         """The server's version, device, ops and limits."""
         return cast(Info, self._perform(Call("GET", "info")))
-
-    def put(self, tensor: Any) -> Kept:
-        """Keeps a tensor on the server, until it is freed or goes unused for too long."""
-        (array,) = _arrays({"tensor": tensor}).values()
-        return cast(Kept, self._post("tensors", array, [array], keep=True))
 
     def run(self, function: Callable[..., Any], *arguments: Any, keep: Any = False) -> Any:
         """`function(*arguments)`, traced and then computed by the server in one request.
@@ -207,15 +197,14 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
         self,
         path: str,
         request: Any,
-        tensors: Iterable[Any],
+        tensors: Collection[Any],
         keep: bool,
         pick: Callable[[Any], Any] = lambda reply: reply,
         into: Mapping[str, Any] = {},
         explain: Explain = str,
     ) -> Any:
         """Refs are made where the ones that are used live, which a cluster knows by the session."""
-        sessions = [each._session for each in tensors if isinstance(each, Handle)]
-        session = sessions[0] if sessions else self._session if keep else ""
+        session = session_of(tensors) or (self._session if keep else "")
 
         def with_handles(reply: Any) -> Any:
             if isinstance(reply, np.ndarray):
@@ -226,7 +215,8 @@ class Remote(Findable, Gradients[Gradient, Pair], Generic[Gradient, Pair, Info, 
 
         read = (lambda reply: pick(with_handles(reply))) if keep else pick
         once = unique_id() if keep else ""
-        return self._perform(Call("POST", path, Body(request), into, read, session, once, explain))
+        named = partial(with_names, tensors, explain)
+        return self._perform(Call("POST", path, Body(request), into, read, session, once, named))
 
 
 def _arrays(operands: Mapping[str, object]) -> dict[str, Any]:

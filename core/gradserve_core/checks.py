@@ -1,6 +1,7 @@
 """Ops share these argument checks. Each error names the field and says what would be right."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,21 @@ from gradserve_core.operands import NON_FINITE
 
 # This is NumPy's limit on the axes of x[index]. Every other valid list is shorter.
 LONGEST_LIST = 64
+LONGEST_NAME = 200
+# Control characters would act on the terminal that lists a name, and surrogates are not text.
+_NOT_IN_NAMES = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def wrong(field: str, wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"{field} must be {wanted}, not {quote(value)}", field)
+
+
+def check_name(name: object) -> str:
+    """Checks a named tensor's name."""
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or _NOT_IN_NAMES.search(name):
+        wanted = f"text of 1 to {LONGEST_NAME} characters, with no control character"
+        raise wrong("name", wanted, name)
+    return str(name)
 
 
 def check_integer(field: str, value: object) -> int:

@@ -48,6 +48,12 @@ class UnauthorizedError(GradserveError):
     code, status = "unauthorized", 401
 
 
+class NotOwnerError(GradserveError):
+    """The named tensor is another owner's, who alone may replace or delete it."""
+
+    code, status = "not_owner", 403
+
+
 class UnknownOpError(GradserveError):
     """The server has no such op."""
 
@@ -55,7 +61,7 @@ class UnknownOpError(GradserveError):
 
 
 class UnknownRefError(GradserveError):
-    """The server does not hold that resident tensor. Put it again."""
+    """The server does not hold that tensor. Put it again, or get its name again."""
 
     code, status = "unknown_ref", 404
 
@@ -97,6 +103,12 @@ class DeadlineExceededError(GradserveError):
     code, status = "deadline_exceeded", 422
 
 
+class DamagedTensorError(GradserveError):
+    """A named tensor's files have changed on the server's disk. Put it again."""
+
+    code, status = "damaged_tensor", 500
+
+
 class BusyError(GradserveError):
     """The server lacks room for the request just now."""
 
@@ -116,7 +128,7 @@ class DeviceLostError(GradserveError):
 
 
 class StoreFullError(GradserveError):
-    """The server has no room for another resident tensor."""
+    """The server has no room for the tensor, on its device or on its disk."""
 
     code, status = "store_full", 507
 

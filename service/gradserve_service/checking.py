@@ -16,8 +16,8 @@ from gradserve_service.codec.decoding import RequestDecoder, decode_shallow
 from gradserve_service.codec.encodings import Encoding
 from gradserve_service.codec.fields import FieldReader
 from gradserve_service.codec.plain_calls import read_plain_inputs
+from gradserve_service.leases import Lease
 from gradserve_service.service import Service
-from gradserve_service.store.tensors import Lease
 
 # These are the least times that Python takes to start a kernel and to read one number of a list.
 SECONDS_PER_KERNEL, SECONDS_PER_NUMBER = 2e-6, 2e-8
@@ -50,6 +50,8 @@ class CheckedRequest(NamedTuple):
     donated: Sequence[str] = ()
     # If this is set, it takes the kept outputs in place of the store, and gives the reply.
     hold: Callable[[Mapping[str, Array]], Awaitable[object]] | None = None
+    # If this is set, `run` leaves the kept outputs unwritten, and later requests fill them.
+    is_blank: bool = False
 
 
 class Received(NamedTuple):
@@ -132,6 +134,14 @@ class RequestChecker:
         reader = self._reader(received)
         raw = decode_shallow(received.body, received.encoding, Raw, "tensor")
         return self._copy(reader.tensors({"tensor": raw})["tensor"], True, reader)
+
+    def begin(self, received: Received) -> CheckedRequest:
+        raw = decode_shallow(received.body, received.encoding, Raw, "tensor's type")
+        outputs = {"tensor": self._reader(received).tensor_type("tensor", raw)}
+        costs = outputs["tensor"].nbytes, 0, 0
+        return CheckedRequest(
+            lambda outputs: {}, outputs, outputs, *costs, lambda a: a["tensor"], is_blank=True
+        )
 
     def get(self, ref: str, received: Received) -> CheckedRequest:
         return self._copy(received.lease.use(ref), False, self._reader(received))

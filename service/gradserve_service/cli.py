@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gradserve.commands.calls import COMMANDS
+from gradserve.commands import calls, named
 from gradserve_service.config.flags import flags_for, from_flags
 from gradserve_service.config.reading import CLUSTER_FLAGS, cluster_settings, read_settings
 from gradserve_service.config.settings import Listening, Settings
@@ -30,7 +30,7 @@ class _NeedsExtras(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.group(commands=COMMANDS)
+@click.group(commands=[*calls.COMMANDS, *named.COMMANDS])
 @click.version_option(package_name="gradserve")
 def main() -> None:
     """Exact gradients from GPU kernels, over HTTP."""
@@ -39,7 +39,11 @@ def main() -> None:
 @main.command(cls=_NeedsExtras)
 @flags_for(Listening, Settings)
 def serve(**given: Any) -> None:
-    """Start the service. GRADSERVE_API_KEYS has the keys, with commas between them."""
+    """Start the service.
+
+    GRADSERVE_API_KEYS has the keys, with commas between them. GRADSERVE_OWNER_KEYS may have more,
+    each as OWNER=KEY, so that a key can be replaced and keep its named tensors.
+    """
     from gradserve_service.server import run
 
     run(read_settings(given), from_flags(Listening, given))

@@ -80,7 +80,7 @@ class Metrics:
         admission, pool = service.admission, service.pool
         gauge("ready", "1 while /health/ready passes.", now=lambda: service.lifecycle.is_ready)
         gauge("in_flight", "Requests served or waiting.", now=lambda: admission.in_flight)
-        gauge("refs", "Resident tensors.", now=lambda: len(service.store))
+        gauge("refs", "Unnamed tensors.", now=lambda: len(service.store))
         gauge("programs", "Prepared programs.", now=lambda: len(service.programs))
         gauge("kernels", "Kernels compiled or loaded from disk.", now=kernels_ready)
         gauge(
@@ -107,6 +107,7 @@ class Metrics:
             claimed=lambda: admission.claimed.device,
             held=service.device.held_memory,
             stored=lambda: admission.stored,
+            named=lambda: service.named.copies.nbytes,
         )
 
     def record(self, exchange: Exchange) -> None:

@@ -1,4 +1,4 @@
-"""Takes each tensor request through its stages: read, decode and check, admit, execute, encode."""
+"""Takes a request that runs on the device through its stages: check, admit, execute, encode."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -9,12 +9,9 @@ import anyio
 
 from gradserve_compiler.planner import NotPlannedError
 from gradserve_compiler.worker import NeedsProcessError
+from gradserve_core.dtypes import TensorType
 from gradserve_core.errors import (
-    BusyError,
     DeadlineExceededError,
-    DeviceLostError,
-    InvalidArgumentError,
-    TooLargeError,
 )
 from gradserve_kernels.runtime.job import total_bytes
 from gradserve_service import deadlines, stages
@@ -29,73 +26,32 @@ from gradserve_service.execution.executor import Runnable
 from gradserve_service.execution.planning import PlanningProcesses
 from gradserve_service.execution.tracebacks import drop_tracebacks
 from gradserve_service.http.exchange import Exchange
-from gradserve_service.http.loop_turns import LoopTurns
 from gradserve_service.http.transfers import Transfer
-from gradserve_service.logs import log
+from gradserve_service.intake import Admitted, Framing, Intake
+from gradserve_service.leases import Lease, NotLoadedError
 from gradserve_service.service import Service
-from gradserve_service.store.tensors import Lease
 
-# A body this small needs no claim before it is read, since the connection buffers that much.
-UNCLAIMED_BYTES = 64 * 1024
 # Checking holds the GIL, so more threads for one key would only slow the other keys down.
 CHECKERS_PER_KEY = 2
 
 
 class Pipeline:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, intake: Intake) -> None:
         self._service, self._settings = service, service.settings
-        self._loop_turns, self._planning = LoopTurns(), PlanningProcesses(self._settings)
+        self._intake, self._planning = intake, PlanningProcesses(self._settings)
         self._check_limiters: defaultdict[int, anyio.CapacityLimiter] = defaultdict(
             lambda: anyio.CapacityLimiter(CHECKERS_PER_KEY)
         )
 
     async def answer(self, check: Check, exchange: Exchange) -> None:
-        service = self._service
-        service.lifecycle.check_open()
         has_body = exchange.scope["method"] == "POST"
         encoding = (encoding_for if has_body else encoding_asked_for)(exchange.headers)
-        if exchange.scope["query_string"]:
-            raise InvalidArgumentError("arguments go in the body, not in the URL")
-        try:
-            with (
-                service.admission.enter(exchange.key) as claim,
-                Lease(service.store, exchange.key) as lease,
-                Transfer(exchange, self._settings.stall_seconds) as transfer,
-            ):
-                parts = await self._reply(check, encoding, exchange, transfer, claim, lease)
-                if lease.donated:
-                    await self._free(lease.donated)
-                claim.shrink(Memory(min(claim.held.host, size := sum(map(len, parts)))))
-                if size > UNCLAIMED_BYTES:
-                    await self._loop_turns.take(exchange.key, size)
-                # A copy that ended well may still have come from a device that was failing.
-                service.lifecycle.check_device()
-                await transfer.write(encoding.media_type, parts)
-        except MemoryError as error:
-            details = {"request_id": exchange.request_id, "cause": str(error)}
-            log.warning("out of memory", extra=details)
-            raise BusyError("the server has no memory free for this request") from error
-        except DeviceLostError as error:
-            service.lifecycle.lose_device(error.detail)
-            raise
+        framing = Framing.of(encoding, self._settings)
+        await self._intake.serve(exchange, framing, partial(self._reply, check, encoding))
 
-    async def _reply(
-        self,
-        check: Check,
-        encoding: Encoding,
-        exchange: Exchange,
-        transfer: Transfer,
-        claim: Claim,
-        lease: Lease,
-    ) -> list[Any]:
-        service, length = self._service, int(exchange.headers.get("content-length", 0))
-        # A body past the limit is refused unread, so it must not cost its key a long wait.
-        size = length if length <= self._settings.max_request_bytes else 0
-        await self._loop_turns.take(exchange.key, size)
-        body = await transfer.read(
-            length, partial(self._body_buffer, encoding, exchange, claim, length)
-        )
-        exchange.end_phase("receive")
+    async def _reply(self, check: Check, encoding: Encoding, admitted: Admitted) -> list[Any]:
+        service, copies = self._service, self._service.named.copies
+        body, exchange, transfer, claim, lease = admitted
         async with service.receipts.of(exchange, body) as receipt:
             if receipt.stored:
                 lease.renew(receipt.refs)
@@ -103,11 +59,12 @@ class Pipeline:
                 return [receipt.encoded]
             if receipt.reply is not None:
                 return encoding.encode(receipt.reply)
-            received = Received(body, encoding, lease, False)
-            request = await self._check(check, received, claim, transfer)
-            if request.kept and not receipt.stored:
-                types = [request.outputs[name] for name in request.kept]
-                await service.programs.make_room(claim.key, types)
+            request = await self._loaded_and_checked(check, encoding, admitted)
+            kept = [] if receipt.stored else [request.outputs[name] for name in request.kept]
+            if kept:
+                await service.programs.make_room(claim.key, partial(self._check_room, lease, kept))
+            if copies.is_in_the_way(size := total_bytes(kept), request.device_bytes):
+                await copies.make_room(lease.copies.values(), size, request.device_bytes)
             held = max(claim.held.host, len(body))
             total = stages.memory_for(service, request, encoding, held, receipt)
             try:
@@ -118,26 +75,41 @@ class Pipeline:
                 return encoding.encode(await request.hold(done))
             return stages.commit(service, request, done, encoding, lease, receipt)
 
-    async def _free(self, arrays: list[Any]) -> None:
-        """Lets go of donated arrays. On a GPU that may wait for other requests' kernels."""
-        is_alone = self._service.admission.in_flight == 1
-        if is_alone and total_bytes(arrays) <= stages.FREED_ON_THE_LOOP:
-            arrays.clear()
-        else:
-            await anyio.to_thread.run_sync(arrays.clear)
+    async def _loaded_and_checked(
+        self, check: Check, encoding: Encoding, admitted: Admitted
+    ) -> CheckedRequest:
+        body, exchange, transfer, claim, lease = admitted
+        received = Received(body, encoding, lease, False)
+        request = await self._check(check, received, claim, transfer)
+        if not lease.unloaded:
+            return request
+        # The request would keep its other named tensors from being evicted while it waits.
+        del request
+        check_room = partial(self._service.named.copies.check_room, claim.key, lease.records)
+        await self._service.programs.make_room(claim.key, check_room)
+        exchange.end_phase("queue")
+        await lease.load()
+        exchange.end_phase("load")
+        return await self._check(check, received, claim, transfer)
+
+    def _check_room(self, lease: Lease, kept: list[TensorType]) -> None:
+        self._service.store.check_room(lease.key, kept)
+        self._service.named.copies.check_room(lease.key, lease.records, total_bytes(kept))
 
     async def _check(
         self, check: Check, received: Received, claim: Claim, transfer: Transfer
     ) -> CheckedRequest:
         """Checks the request on the event loop if that is quick, and otherwise on a thread.
 
-        Long bodies and new graphs go to the thread, so that they delay no other request. A long
-        graph that is new, or a program to compile, goes on to a process.
+        Long bodies, new graphs and named tensors that are not loaded go to the thread, so that they
+        delay no other request. A long graph that is new, or a program to compile, goes on to a
+        process.
         """
         if received.encoding.is_light(received.body):
-            with suppress(NotPlannedError):
+            with suppress(NotPlannedError, NotLoadedError):
                 return check(received)
         transfer.watch_for_disconnect()
+        received.lease.may_read_disk = True
 
         async def on_thread(**changes: Any) -> CheckedRequest:
             given, limiter = received._replace(**changes), self._check_limiters[claim.key]
@@ -187,23 +159,3 @@ class Pipeline:
         transfer.watch_for_disconnect()
         await claim.grow(Memory(total.host, claim.held.device))
         return await service.executor.run(runnable, prepare)
-
-    async def _body_buffer(
-        self, encoding: Encoding, exchange: Exchange, claim: Claim, declared: int, size: int
-    ) -> memoryview:
-        """Claims and returns a buffer of at least `size` bytes. `declared` is Content-Length."""
-        limit, pool = encoding.request_limit(self._settings), self._service.pool
-        if size > limit:
-            raise TooLargeError(
-                f"a {encoding.name} request may have {limit:,} bytes; this has more"
-            )
-        if size > declared:
-            # The body is chunked, so its length is unknown. Doubling keeps the copying linear.
-            size = max(size, min(limit, self._settings.max_host_bytes, 1 << size.bit_length()))
-        if size > UNCLAIMED_BYTES:
-            exchange.end_phase("receive")
-            await claim.grow(Memory(size), is_body=True)
-            exchange.end_phase("queue")
-        if (buffer := pool.take_if_ready(size)) is None:
-            buffer = await anyio.to_thread.run_sync(pool.take, size)
-        return buffer.data

@@ -12,8 +12,11 @@ from starlette.types import Receive, Scope, Send
 from gradserve_core.errors import UnknownOpError, quote
 from gradserve_kernels.ops import OPS
 from gradserve_service.http.exchange import Exchange
+from gradserve_service.intake import Intake
+from gradserve_service.keeping import Freeing, Keeper, Naming, Putting
 from gradserve_service.metrics import Metrics
-from gradserve_service.openapi import spec
+from gradserve_service.named.records import is_named
+from gradserve_service.openapi import kept_spec, spec
 from gradserve_service.pipeline import Pipeline
 from gradserve_service.program_checks import ProgramChecker, calling, preparing
 from gradserve_service.service import Service
@@ -24,13 +27,14 @@ Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 
 def add_tensor_routes(app: FastAPI, service: Service, metrics: Metrics) -> Shortcut:
     """Returns the shortcut to those of the routes that may be brief."""
-    pipeline, checker = Pipeline(service), ProgramChecker(service)
+    intake, checker = Intake(service), ProgramChecker(service)
+    pipeline = Pipeline(service, intake)
 
     def call(exchange: Exchange) -> Awaitable[None]:
         return pipeline.answer(partial(checker.call, exchange.parameters["program"]), exchange)
 
     # Routes are tried in order, and this one has the lightest calls.
-    _add_post(app, "/programs/{program}", call, spec.call(calling))
+    _add(app, "POST", "/programs/{program}", call, spec.call(calling))
     computing = [
         ("/grad", checker.graph, spec.graph()),
         ("/run", checker.run, spec.run()),
@@ -40,8 +44,10 @@ def add_tensor_routes(app: FastAPI, service: Service, metrics: Metrics) -> Short
         *computing,
         ("/programs", checker.prepare, spec.prepare(preparing)),
         ("/tensors", checker.put, spec.put()),
+        ("/tensors/begin", checker.begin, kept_spec.begin()),
     ]:
-        _add_post(app, path, partial(pipeline.answer, check), described)
+        _add(app, "POST", path, partial(pipeline.answer, check), described)
+    _add_keeping_routes(app, Keeper(service, intake))
 
     @app.post("/grad/{op}", include_in_schema=False)
     async def unknown_op(op: str) -> None:
@@ -55,15 +61,28 @@ def add_tensor_routes(app: FastAPI, service: Service, metrics: Metrics) -> Short
 
     @app.delete("/tensors/{ref}", **spec.delete())
     async def delete_tensor(ref: str, request: Request) -> None:
-        """Frees a resident tensor. A request that is using it still finishes."""
+        """Frees an unnamed tensor. A request that is using it still finishes."""
         exchange = request.scope["exchange"]
         async with service.receipts.of(exchange, memoryview(b"")) as receipt:
-            if receipt.reply is None:
+            if receipt.reply is None and not is_named(ref):
                 await asyncio.to_thread(service.store.remove, exchange.key, ref)
                 receipt.reply = "freed"
 
     brief = {path: (described["name"], check) for path, check, described in computing}
     return Shortcut(service, checker, brief, metrics)
+
+
+def _add_keeping_routes(app: FastAPI, keeper: Keeper) -> None:
+    for method, path, handler, described in [
+        ("GET", "/tensors", keeper.list_tensors, kept_spec.list_tensors()),
+        ("POST", "/tensors/free", keeper.free, kept_spec.free(Freeing)),
+        ("PUT", "/tensors/{ref}/{part}", keeper.put_part, kept_spec.put_part()),
+        ("GET", "/tensors/{ref}/{part}", keeper.get_part, kept_spec.get_part()),
+        ("POST", "/names/put", keeper.put_name, kept_spec.put_name(Putting)),
+        ("POST", "/names/get", keeper.get_name, kept_spec.get_name(Naming)),
+        ("POST", "/names/delete", keeper.delete_name, kept_spec.delete_name(Naming)),
+    ]:
+        _add(app, method, path, handler, described)
 
 
 class _HandlerResponse(Response):
@@ -79,13 +98,13 @@ class _HandlerResponse(Response):
         await self._handler(exchange)
 
 
-def _add_post(app: FastAPI, path: str, handler: Handler, described: dict[str, Any]) -> None:
+def _add(app: FastAPI, method: str, path: str, handler: Handler, described: dict[str, Any]) -> None:
     response = _HandlerResponse(handler)
 
     async def endpoint() -> Response:
         return response
 
-    app.add_api_route(path, endpoint, methods=["POST"], **described)
+    app.add_api_route(path, endpoint, methods=[method], **described)
     route = cast(APIRoute, app.routes[-1])
     # Setting up dependencies takes FastAPI a seventh of a small call, even if there are none.
     if not route.dependant.dependencies:

@@ -25,6 +25,7 @@ from gradserve_service.execution.executor import Executor
 from gradserve_service.http.descriptors import DescriptorReserve
 from gradserve_service.lifecycle import Lifecycle
 from gradserve_service.logs import log
+from gradserve_service.named.tensors import NamedTensors, disk_bytes
 from gradserve_service.store.programs import Programs
 from gradserve_service.store.receipts import Receipts
 from gradserve_service.store.tensors import Store
@@ -49,6 +50,7 @@ class Service:
         self.store, self.lifecycle = Store(settings, self.admission), Lifecycle()
         self.receipts, self.descriptors = Receipts(settings.ttl_seconds), DescriptorReserve()
         self.programs = Programs(settings, self.store)
+        self.named = NamedTensors(settings, device, self.pool, self.admission, self.store)
         self.disk_cache = DiskCache(
             settings.cache_dir, settings.max_cache_bytes, settings.key_count
         )
@@ -67,6 +69,7 @@ class Service:
                 self.receipts.expire()
                 await asyncio.to_thread(self.store.expire)
                 await asyncio.to_thread(self.programs.expire)
+                await self.named.maintain()
                 if not self.admission.in_flight:
                     await asyncio.to_thread(self.device.check)
                 if monotonic() - self._last_trim >= self.settings.trim_seconds:
@@ -118,18 +121,20 @@ def _working_device(name: str) -> Device:
 
 
 def _with_budgets(settings: Settings, device: Device, sharers: int) -> Settings:
-    """Returns the settings with each memory limit that was left at 0 set from the machine."""
+    """Returns the settings with each size that was left at 0 set from the machine."""
     quarter, free = usable_memory() // 4 // sharers, device.free_memory()
     computing = settings.max_device_bytes or (free * 4 // 5 if free else quarter)
     stored = settings.max_store_bytes or computing // 2
     if stored > computing:
         raise StartError(f"--max-store-bytes is more than --max-device-bytes, {computing:,}")
+    disk = disk_bytes(settings) // 2
     return replace(
         settings,
         max_host_bytes=settings.max_host_bytes or quarter,
         max_device_bytes=computing,
         max_store_bytes=stored,
         max_key_bytes=settings.max_key_bytes or stored // settings.key_count,
+        max_key_disk_bytes=settings.max_key_disk_bytes or disk // settings.key_count,
     )
 
 

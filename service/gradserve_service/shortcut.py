@@ -24,12 +24,12 @@ from gradserve_service.execution.tracebacks import drop_tracebacks
 from gradserve_service.gate import record
 from gradserve_service.http.access import Keys
 from gradserve_service.http.exchange import Exchange
+from gradserve_service.leases import Lease, NotLoadedError
 from gradserve_service.logs import log
 from gradserve_service.metrics import Metrics
 from gradserve_service.program_checks import ProgramChecker
 from gradserve_service.service import Service
 from gradserve_service.store.receipts import Receipt
-from gradserve_service.store.tensors import Lease
 
 # The reply is written as a copy and with no claim, so with its body it may take only this much.
 MOST_HOST_BYTES = 256 * 1024
@@ -46,7 +46,7 @@ _REPLY_HEAD = (
     b"server-timing: %b\r\nx-gradserve-protocol: %d\r\nx-call-id: %b\r\n\r\n%b"
 )
 _MSGPACK = Msgpack()
-_DECLINED = (GradserveError, MemoryError, NotPlannedError)
+_DECLINED = (GradserveError, MemoryError, NotPlannedError, NotLoadedError)
 # Requests that look like a long one are declined unread for this long.
 PRESUMED_SECONDS = 1
 
@@ -108,7 +108,7 @@ class Shortcut:
         if key in self._served or self._seems_long(key, (path, size)):
             return False
         self._served.add(key)
-        with Lease(service.store, key) as lease:
+        with Lease(service, key) as lease:
             if done := self._reply_if_usual(check, body, exchange, lease):
                 reply, receipt = done
                 exchange.sent, timing = len(reply), exchange.start_reply(200)
@@ -164,7 +164,9 @@ class Shortcut:
         if (receipt := service.receipts.first_of(exchange, body)) is None:
             return None
         if request.kept:
-            service.store.check_room(key, [request.outputs[name] for name in request.kept])
+            service.store.check_room(key, kept := [request.outputs[name] for name in request.kept])
+            if service.named.copies.is_in_the_way(total_bytes(kept), 0):
+                return None
         total = stages.memory_for(service, request, encoding, len(body), receipt)
         if total.host > MOST_HOST_BYTES:
             return None

@@ -10,9 +10,9 @@ from gradserve_service.checking import CheckedRequest
 from gradserve_service.codec.encodings import Encoding
 from gradserve_service.execution.admission import Memory
 from gradserve_service.http.exchange import Exchange
+from gradserve_service.leases import Lease
 from gradserve_service.service import Service
 from gradserve_service.store.receipts import HEADER, Receipt
-from gradserve_service.store.tensors import Lease
 
 # Freeing more than this takes longer than handing it to a thread.
 FREED_ON_THE_LOOP = 16 * 2**20
@@ -60,7 +60,7 @@ def commit(
     parts: list[Any] = done
     if request.kept:
         kept = {name: done[name] for name in request.kept}
-        receipt.stored = receipt.stored or service.store.add(lease.key, kept)
+        receipt.stored = receipt.stored or service.store.add(lease.key, kept, request.is_blank)
         reply = request.arrange(done | receipt.stored)
         receipt.reply = reply if len(kept) == len(done) else None
         parts = encoding.encode(reply)

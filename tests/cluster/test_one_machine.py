@@ -121,9 +121,9 @@ def test_a_taken_port_is_named(port):
         assert_does_not_start("", f"cannot use port {port}")
 
 
-def test_the_manifest_builds_the_commands_application():
+def test_the_manifest_builds_the_commands_application(tmp_path):
     check_isolated()
-    service, _ = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
+    service, *_ = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
     (head,) = service["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
     env = {each["name"]: each.get("value", "a-key") for each in head["env"]}
     assert env.items() >= BY_INGRESS["direct"].items()
@@ -141,6 +141,7 @@ print("gradient", Client(api_key="a-key").cumprod_grad([3, 0, 5], [1, 1, 1], axi
 serve.shutdown()
 """
     env |= {"GRADSERVE_DEVICE": "cpu", "GRADSERVE_WARM": "none"}
+    env |= {"GRADSERVE_OWNER_KEYS": "ann=another-key", "GRADSERVE_DATA_DIR": str(tmp_path)}
     printed = subprocess.check_output(
         [sys.executable, "-c", code], env=os.environ | env, timeout=240
     )

@@ -9,6 +9,7 @@ from contextlib import suppress
 import httpx
 import numpy as np
 import pytest
+from prometheus_client.utils import floatToGoString
 
 import gradserve
 import rigged
@@ -183,3 +184,37 @@ def test_a_replica_that_loses_its_device_is_replaced(server, http, client):
     for tag in range(5):
         assert_own_answer(client, tag)
     eventually(lambda: len(replicas(http) - {response.headers["X-Replica"]}) == 2)
+
+
+def test_calls_on_named_tensors_spread_and_a_fit_outlasts_a_replica(server, http, client):
+    points, losses, has_ended = np.random.default_rng(0).normal(3, 1, (MIB, 2)), [], False
+    slope = client.jit(gradserve.value_and_grad(lambda c, x: np.mean((x - c) ** 2)))
+    handle = client.put(points, "points")
+
+    def loaded():
+        replies = [http.get("/metrics", headers={"X-Session-ID": str(n)}) for n in range(40)]
+        line = f'gradserve_device_bytes{{kind="named"}} {floatToGoString(points.nbytes)}'
+        return {each.headers["X-Replica"] for each in replies if line in each.text}
+
+    def fit():
+        centre = np.zeros(2)
+        while len(losses) < 200 or (not has_ended and len(losses) < 100_000):
+            loss, gradient = slope(centre, handle)
+            centre = centre - 0.2 * gradient
+            losses.append(loss)
+        return centre
+
+    with ThreadPoolExecutor() as threads:
+        fitting = threads.submit(fit)
+        try:
+            eventually(lambda: len(loaded()) == 2 or fitting.done())
+            killed = min(loaded())
+            os.kill(int(killed.partition("/")[2]), signal.SIGKILL)
+            np.testing.assert_array_equal(client.get("points").numpy(), points)
+            eventually(lambda: len(replicas(http) - {killed}) == 2)
+        finally:
+            has_ended = True
+        np.testing.assert_allclose(fitting.result(), points.mean(0))
+    distances = 0.8 ** np.arange(len(losses))[:, None] * points.mean(0)
+    np.testing.assert_allclose(losses, points.var(0).mean() + np.mean(distances**2, axis=1))
+    client.delete("points")

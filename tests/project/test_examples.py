@@ -51,3 +51,12 @@ def test_standard_errors(server):
     score[0] += has_died.sum()
     assert np.abs(np.linalg.solve(information, score)).max() < 2e-5
     np.testing.assert_allclose(errors, np.sqrt(np.diag(np.linalg.inv(information))), 1e-3)
+
+
+def test_training_a_network(server):
+    arguments = "train_network.py", f"--url={server.url}", "--cases=20000", "--steps=400"
+    before = server.metrics().get("requests_total ok call_program", 0)
+    accuracy = re.fullmatch(r"accuracy on new cases: (\S+)%\n", output_of(*arguments).stdout)[1]
+    # Guessing would be right for a third of them.
+    assert float(accuracy) > 90
+    assert server.metrics()["requests_total ok call_program"] == before + 400

@@ -1,6 +1,7 @@
 """The machines that gradserve is set up on: drivers, cgroups, Kubernetes and Windows."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -103,7 +104,7 @@ def test_the_port_that_kubernetes_injects_is_not_a_setting(monkeypatch, variable
 
 def test_the_image_finds_gkes_driver_and_prometheus_reaches_rays_metrics():
     assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "Dockerfile").read_text()
-    _, policy = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
+    *_, policy = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
     rules = {
         n["ports"][0]["port"]: n.get("from") for n in policy["spec"]["ingress"] if "ports" in n
     }
@@ -141,3 +142,21 @@ def test_without_posix_the_client_works_and_the_server_says_where_it_runs(server
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert "cumprod" in done.stdout
     assert done.stderr.startswith("Error: the server runs on Linux and macOS"), done.stderr
+
+
+def test_every_deployment_keeps_named_tensors_on_a_volume():
+    image = (ROOT / "Dockerfile").read_text()
+    (folder,) = re.findall(r"GRADSERVE_DATA_DIR=(\S+)", image)
+    for instruction in ("VOLUME", "install -d -o gradserve"):
+        assert folder in re.search(f"{instruction} (.*)", image)[1].split()
+    compose = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+    for service in compose["services"].values():
+        volumes = dict(reversed(each.split(":")) for each in service["volumes"])
+        assert volumes[folder] in compose["volumes"]
+    ray, claim, _ = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
+    pod = ray["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["spec"]
+    (worker,), (volume,) = pod["containers"], pod["volumes"]
+    assert {"name": "GRADSERVE_DATA_DIR", "value": folder} in worker["env"]
+    assert worker["volumeMounts"] == [{"name": volume["name"], "mountPath": folder}]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]

@@ -138,7 +138,7 @@ def test_todays_client_works_with_the_released_server(released_server):
 GRAPH = {"inputs": {"x": np.ones(())}, "steps": [], "output": "x", "wrt": []}
 NOVELTIES = {
     "route": lambda client: client._perform(Call("GET", "novelties")),
-    "method": lambda client: client._perform(Call("GET", "tensors")),
+    "method": lambda client: client._perform(Call("GET", "run")),
     "op": lambda client: client._post("grad/novel", {}, [], keep=False),
     "argument": lambda client: client._run_graph(GRAPH | {"novel": True}),
     "step": lambda client: client._run_graph(GRAPH | {"steps": [{"name": "y", "op": "novel"}]}),

@@ -40,7 +40,8 @@ with atheris.instrument_imports(include=PACKAGES, exclude=NUMBA):
 
     cache = tempfile.TemporaryDirectory(dir=".")
     budgets = {"max_host_bytes": 2**24, "max_device_bytes": 2**24}
-    service = Service(Settings("cpu", ttl_seconds=1e-9, cache_dir=cache.name, **budgets))
+    folders = {"cache_dir": cache.name, "data_dir": f"{cache.name}/data"}
+    service = Service(Settings("cpu", ttl_seconds=1e-9, **folders, **budgets))
     warm(service.device, DTYPES)
 
 
@@ -64,6 +65,7 @@ BODIES = {
 BODIES["/run"]["example"] = BODIES["/run"]["examples"]["vmap"]["value"]
 PATHS = [*BODIES, *["/grad", "/run"] * 6]
 CALL = "/programs/{program}"
+ANNOUNCING = ("/tensors/begin", "/names/put")
 STEPS = app.openapi()["components"]["schemas"]["Step"]["anyOf"]
 TRANSFORMATIONS = ["grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "vmap", "scan"]
 EDGES = [None, True, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -0.0, "NaN", "Infinity", "", {}]
@@ -178,7 +180,8 @@ def one_input(data):
     media_type = b"application/json" if mode == 1 else b"application/msgpack"
     send = call_example if path == CALL else partial(reply_to, path)
     status, _ = loop.run_until_complete(send(media_type, body))
-    assert status < 500, (path, body)
+    # A few bytes can ask for a tensor that the store has no room for.
+    assert status < 500 or (status == 507 and path in ANNOUNCING), (path, body)
     service.store.expire()
     assert (service.admission.in_flight, *service.admission.claimed) == (0, 0, 0)
 

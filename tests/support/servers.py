@@ -136,6 +136,7 @@ def assert_both_clients_work(url):
 def running_server(*flags, command=COMMAND, env=None, cwd=None):
     with tempfile.NamedTemporaryFile(suffix=".log") as log, tempfile.TemporaryDirectory() as cache:
         own = {"GRADSERVE_WARM": "none", "GRADSERVE_CACHE_DIR": cache}
+        own["GRADSERVE_DATA_DIR"] = f"{cache}/data"
         process = subprocess.Popen(
             [*command, "serve", "--port", "0", *flags],
             stdout=log,

@@ -68,7 +68,7 @@ def losing_replies(upstream, of_every):
             elif len(statuses) % 2:
                 self.send_error(504)
 
-        do_GET = do_POST = do_DELETE = relay  # noqa: N815
+        do_GET = do_POST = do_PUT = do_DELETE = relay  # noqa: N815
 
     with _serving(Handler) as url:
         yield url, statuses

@@ -2,9 +2,7 @@
 
 import inspect
 import json
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,36 +13,8 @@ import numpy as np
 from gradserve.clients import Client
 from gradserve.commands import bounds, comparison, files
 from gradserve.commands.arguments import OPS, TENSORS, GivenArguments, flag, flags_of, tensor_flag
-from gradserve.http.destination import DEFAULT_URL, URL_VARIABLE
-from gradserve_core.errors import GradserveError, InvalidArgumentError
-
-KEY_VARIABLE = "GRADSERVE_API_KEY"
-_CONNECTION = [
-    click.Option(
-        ["--url"],
-        default=DEFAULT_URL,
-        envvar=URL_VARIABLE,
-        help=f"The server. Its key comes from {KEY_VARIABLE}.",
-        show_default=True,
-        show_envvar=True,
-    ),
-    click.Option(["--tls-ca"], metavar="FILE", help="Trust these PEM authorities."),
-]
-
-
-class _Failure(click.ClickException):
-    # Exit status 1 is reserved for a gradient that is past its tolerance.
-    exit_code = 2
-
-
-@contextmanager
-def _connected(url: str, tls_ca: str | None) -> Iterator[Client]:
-    try:
-        with Client(url, os.environ.get(KEY_VARIABLE), tls=tls_ca, progress=True) as client:
-            yield client
-    except GradserveError as error:
-        hint = f"; set {KEY_VARIABLE}" if error.status == 401 else ""
-        raise _Failure(error.detail + hint) from error
+from gradserve.commands.connecting import CONNECTION, connected
+from gradserve_core.errors import InvalidArgumentError
 
 
 def _gradients(client: Client, op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,14 +24,14 @@ def _gradients(client: Client, op: str, arguments: Mapping[str, Any]) -> dict[st
 
 
 def _info(url: str, tls_ca: str | None) -> None:
-    with _connected(url, tls_ca) as client:
+    with connected(url, tls_ca) as client:
         click.echo(json.dumps(client.info(), indent=2))
 
 
 def _grad(
     op: str, bundles: list[str], output: Path | None, url: str, tls_ca: str | None, **flags: Any
 ) -> None:
-    with _connected(url, tls_ca) as client:
+    with connected(url, tls_ca) as client:
         given = GivenArguments(op, bundles, flags)
         arguments = given.arguments()
         if output is not None:
@@ -80,7 +50,7 @@ def _grad(
 
 
 def _compare(op: str, bundles: list[str], url: str, tls_ca: str | None, **flags: Any) -> None:
-    with _connected(url, tls_ca) as client:
+    with connected(url, tls_ca) as client:
         if np.isnan([flags["max_ulps"] or 0, flags["atol"]]).any():
             raise InvalidArgumentError("--max-ulps and --atol cannot be NaN")
         given = GivenArguments(op, bundles, flags)
@@ -130,7 +100,7 @@ def _group(
         click.Command(
             op,
             callback=partial(run, op),
-            params=[*flags_of(op), *more(op), *_CONNECTION],
+            params=[*flags_of(op), *more(op), *CONNECTION],
             help=inspect.getdoc(getattr(Client, f"{op}_grad")),
         )
         for op in OPS
@@ -168,7 +138,7 @@ COMMANDS = [
     click.Command(
         "info",
         callback=_info,
-        params=[*_CONNECTION],
+        params=[*CONNECTION],
         help="Show a server's device, ops and limits.",
     ),
     _group("grad", "Compute an op's gradient from files.", _grad, _grad_flags),

@@ -3,9 +3,10 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from shutil import disk_usage
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from gradserve_core.dtypes import BFLOAT16, DType
+from gradserve_core.dtypes import BFLOAT16, DType, Shape, TensorType
 from gradserve_core.errors import InvalidArgumentError
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -34,21 +35,24 @@ def names_in(path: Path) -> list[str]:
         return list(names)
 
 
-def read(source: str, role: str) -> NDArray[Any]:
+def read(source: str, role: str | None = None) -> NDArray[Any]:
     """Reads the tensor that `source`, a FILE or a FILE:NAME, gives for the argument `role`.
 
     Without a NAME, it is the file's only tensor, or else the one that is named as the role.
     """
     path, name = split(source)
     with _opened(path) as (names, get):
-        if name is None:
+        if name is None and role is None:
+            name = names[0] if len(names) == 1 else None
+        elif name is None:
             is_another_role = (
                 names[0:1] == ["out_grad" if role == "x" else "x"] and path.suffix != ".npy"
             )
             name = names[0] if len(names) == 1 and not is_another_role else role
         if name not in names:
             listed = ", ".join(map(repr, names[:20]))
-            raise InvalidArgumentError(f"{path} has no {name!r}, but {listed}; write {path}:NAME")
+            has = f"{len(names)} tensors:" if name is None else f"no {name!r}, but"
+            raise InvalidArgumentError(f"{path} has {has} {listed}; write {path}:NAME")
         array: NDArray[Any] = get(name)
     # NumPy's formats know bfloat16 only as two bytes.
     return array.view(BFLOAT16) if array.dtype == "V2" else array
@@ -68,19 +72,42 @@ def check_target(path: Path, count: int, dtype: DType) -> None:
 
 
 def write(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
-    """Writes the file atomically. A symlink is followed, and an existing file keeps its mode."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{os.getpid()}.part{path.suffix}")
-    try:
-        # safetensors makes its files private, so the mode is that of a file made the usual way.
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
+    with _draft_of(path) as draft:
         if path.suffix == ".safetensors":
             safetensors.numpy.save_file(dict(tensors), draft)
         elif path.suffix == ".npz":
             np.savez(draft, allow_pickle=False, **tensors)
         else:
             np.save(draft, next(iter(tensors.values())))
+
+
+def write_mapped(
+    path: Path, shape: Shape, dtype: DType, fill: Callable[[NDArray[Any]], object]
+) -> None:
+    """Writes a .npy file that may be larger than memory. `fill` writes the elements."""
+    with _draft_of(path) as draft:
+        # A full disk would kill the process as it wrote to the map.
+        if (size := TensorType(shape, dtype).nbytes) > (free := disk_usage(draft).free):
+            raise InvalidArgumentError(f"{path} needs {size:,} bytes, but its disk has {free:,}")
+        fill(mapped := np.lib.format.open_memmap(draft, "w+", dtype, shape))
+        mapped.flush()
+        # Windows cannot rename a file that is mapped.
+        del mapped
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """Yields a file that replaces `path` once it is whole, and takes the mode of the old one.
+
+    A symlink is followed.
+    """
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}.part{path.suffix}")
+    try:
+        # safetensors makes its files private, so the mode is that of a file made the usual way.
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
         draft.chmod(mode)
         draft.replace(target)
     except (OSError, SafetensorError) as error:

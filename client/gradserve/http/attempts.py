@@ -28,7 +28,7 @@ class Attempts(httpx.AsyncByteStream):
     def __enter__(self) -> str:
         """Returns the attempt's id."""
         self._request_id = unique_id()
-        self.progress = Progress(self._call) if self._show_progress else UNSHOWN
+        self.progress = Progress.of_call(self._call) if self._show_progress else UNSHOWN
         return self._request_id
 
     def __iter__(self) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,8 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradserve.http import wire
-from gradserve.http.replies import decode_reply, read_reply
-from gradserve_core.errors import GradserveError, TransportError, UnknownRefError, quote
+from gradserve.http.replies import decode_reply, read_raw, read_reply
+from gradserve_core.errors import (
+    DamagedTensorError,
+    GradserveError,
+    TransportError,
+    UnknownRefError,
+    quote,
+)
 
 _ERRORS = {error.code: error for error in GradserveError.__subclasses__()}
 # At most this many bytes are read of a reply that holds no tensors.
@@ -47,8 +53,11 @@ class Call(NamedTuple):
     session: str = ""
     # A call that stores or frees tensors has this key, and sends the same one on every attempt.
     idempotency_key: str = ""
-    # This rewrites the detail of an UnknownRefError in the caller's own terms.
-    explain_lost_ref: Callable[[str], str] = str
+    # This rewrites the detail of an error about a ref, in the caller's own terms.
+    explain_ref: Callable[[str], str] = str
+    # A part shows no progress of its own, since its tensor has one bar for all of them.
+    is_part: bool = False
+    most_text_bytes: int = MOST_TEXT_BYTES
 
     @property
     def fields(self) -> str:
@@ -57,7 +66,8 @@ class Call(NamedTuple):
         if self.idempotency_key:
             fields += f"Idempotency-Key: {self.idempotency_key}\r\n"
         if self.body is not None:
-            fields += f"Content-Type: {wire.MSGPACK}\r\nContent-Length: {self.body.size}\r\n"
+            fields += f"Content-Type: {self.body.media_type}\r\n"
+            fields += f"Content-Length: {self.body.size}\r\n"
         return fields
 
     @property
@@ -70,8 +80,20 @@ class Call(NamedTuple):
         return any(np.may_share_memory(a, part) for a in self.into.values() for part in parts)
 
 
+class Parts(NamedTuple):
+    """Work on some parts of a tensor of `nbytes`, of which a client does several at a time.
+
+    `work` runs on a thread for each part's number. If it returns a call, that is performed.
+    """
+
+    title: str
+    nbytes: int
+    numbers: Sequence[int]
+    work: Callable[[int], Call | None]
+
+
 # A dialogue yields calls, is sent each one's result or thrown its error, and returns its outcome.
-Dialogue: TypeAlias = Generator[Call, Any, Any]
+Dialogue: TypeAlias = Generator[Call | Parts, Any, Any]
 
 
 def result_of(call: Call, body: memoryview, request_id: str) -> Any:
@@ -106,17 +128,18 @@ class Reply:
         self._text = bytearray()
         self._reader = None
         self._spare = self.space = memoryview(bytearray(SMALL_BYTES))
-        self._has_tensors = self._status == 200 and headers.get("content-type") == wire.MSGPACK
+        kind = wire.RAW if call.is_part else wire.MSGPACK
+        self._has_tensors = self._status == 200 and headers.get("content-type") == kind
         self.length = _unsigned_int(headers.get("content-length", "")) or 0
         self._check_is_for(request_id)
         if self._has_tensors and (call.into or not 0 < self.length < SMALL_BYTES):
-            self._reader = read_reply(call.into)
+            self._reader = (read_raw if call.is_part else read_reply)(call.into)
             self.space = next(self._reader)
 
     def filled(self, count: int) -> None:
         if self._reader is None:
             self._text += self.space[:count]
-            if len(self._text) > MOST_TEXT_BYTES:
+            if len(self._text) > self._call.most_text_bytes:
                 raise self._unexpected_reply()
             return
         self.space = self.space[count:]
@@ -158,8 +181,8 @@ class Reply:
         # Freeing a tensor that the server no longer has is no error.
         if problem.code == UnknownRefError.code and self._call.method == "DELETE":
             return None
-        is_lost = problem.code == UnknownRefError.code
-        detail = self._call.explain_lost_ref(problem.detail) if is_lost else problem.detail
+        is_about_ref = problem.code in (UnknownRefError.code, DamagedTensorError.code)
+        detail = self._call.explain_ref(problem.detail) if is_about_ref else problem.detail
         if self._protocol < wire.PROTOCOL and _is_unknown_to_server(problem):
             detail += ". This client is newer than the server, so upgrade the server"
         refusal = _ERRORS.get(problem.code, GradserveError)(detail, problem.field)

@@ -31,6 +31,7 @@ _LONG_FORMS = {
     for marker, form in enumerate(forms, first)
 }
 _SHORT_FORMS = {0xA0: "text", 0x90: "list", 0x80: "map", 0: "number"}
+_FLAGS = {0xC2: False, 0xC3: True}
 # The deepest nesting is a graph's reply, its gradients, a tensor, its shape, and one length.
 DEEPEST = 5
 
@@ -38,6 +39,13 @@ DEEPEST = 5
 def read_reply(into: Mapping[str, NDArray[Any]]) -> Reader[Any]:
     """Returns a reader for one reply. `into` has the arrays to write tensors to, by their keys."""
     return (yield from _value(into, "", DEEPEST))
+
+
+def read_raw(into: Mapping[str, NDArray[Any]]) -> Reader[Any]:
+    """Returns a reader for a reply that is only the bytes of the one array in `into`."""
+    (array,) = into.values()
+    yield array.data
+    return array
 
 
 def _value(into: Mapping[str, NDArray[Any]], name: str, depth: int) -> Reader[Any]:
@@ -76,6 +84,8 @@ def _map(into: Mapping[str, NDArray[Any]], name: str, count: int, depth: int) ->
 
 def _head() -> Reader[tuple[str, Any]]:
     (marker,) = yield from _take(1)
+    if marker in _FLAGS:
+        return "number", _FLAGS[marker]
     if marker < 0xC0:
         return next((kind, marker - n) for n, kind in _SHORT_FORMS.items() if marker >= n)
     kind, form = _LONG_FORMS[marker]

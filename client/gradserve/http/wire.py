@@ -13,9 +13,10 @@ from gradserve_core.errors import TooLargeError
 from gradserve_core.options import pack_option
 
 MSGPACK = "application/msgpack"
+RAW = "application/octet-stream"
 PROBLEM = "application/problem+json"
 # This goes up with each release whose server can do something new. The first release sent none.
-PROTOCOL = 2
+PROTOCOL = 3
 ALIGNMENT = 16
 MOST_TENSOR_BYTES = 2**32 - 1
 # The server keeps a donating call's reply for a retry. It may have this many bytes of tensors.
@@ -37,6 +38,8 @@ def slices(parts: Iterable[bytes | bytearray | memoryview]) -> Iterator[memoryvi
 
 class Body:
     """Encodes a tensor, or maps of tensors and options. Large tensors stay views in `parts`."""
+
+    media_type = MSGPACK
 
     def __init__(self, content: Any) -> None:
         # Small values are gathered in the last part, which starts at the offset `_closed`.
@@ -78,6 +81,15 @@ class Body:
         self._closed += len(self._last) + size
         self._last = bytearray()
         self.parts += np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, self._last
+
+
+class RawBody(Body):
+    """A body of plain bytes."""
+
+    media_type = RAW
+
+    def __init__(self, data: memoryview) -> None:
+        self.parts, self.size = [data], len(data)
 
 
 def _packed(name: str, value: Any) -> bytes:

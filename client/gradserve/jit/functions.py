@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from cachetools import LRUCache
 
-from gradserve.handles import Handle
+from gradserve.handles import Handle, session_of, with_names
 from gradserve.http.calls import Call, Dialogue, unique_id
 from gradserve.http.wire import MOST_REPEATED_BYTES, Body
 from gradserve.jit.programs import Program
@@ -74,7 +74,7 @@ class Jitted:
             return self._function(*positional, **keywords)
         program, inputs = self._program_for(positional, keywords)
         donated = _handles_in(self._donated, positional, keywords) if self._donated else []
-        session = self._session_for([*inputs.values(), *donated])
+        session = self._session_for(tensors := [*inputs.values(), *donated], program)
         request: dict[str, Any] = {"inputs": inputs}
         if program.kept:
             request["keep"] = program.kept
@@ -90,21 +90,26 @@ class Jitted:
             return program.result(outputs)
 
         once = unique_id() if len(request) > 1 else ""
-        explain = partial(with_argument_named, positional, keywords)
+        explain = partial(with_names, tensors, partial(with_argument_named, positional, keywords))
         call = Call("POST", program.path, Body(request), {}, pick, session, once, explain)
         return self._client._converse(_calling(program, call, () if is_freed_by_call else donated))
 
     def explain(self, /, *positional: Any, **keywords: Any) -> Any:
         """Says which kernels a call with these arguments becomes, and why there are not fewer."""
         program, inputs = self._program_for(positional, keywords)
-        return self._client._converse(_explaining(program, self._session_for(inputs.values())))
+        session = self._session_for([*inputs.values()], program)
+        return self._client._converse(_explaining(program, session))
 
-    def _session_for(self, tensors: Iterable[Any]) -> str:
-        """On a cluster, a program must be where the handles are. The session leads there."""
-        for each in tensors:
-            if type(each) is Handle:
-                return each._session
-        return self._client._session
+    def _session_for(self, tensors: list[Any], program: Program) -> str:
+        """On a cluster, a program must be where the unnamed tensors are. The session leads there.
+
+        Calls that use only named tensors spread over the replicas. Each has a session of its own,
+        so that a program which is missing is sent to the replica that missed it.
+        """
+        if session := session_of(tensors):
+            return session
+        may_spread = not program.kept and Handle in map(type, tensors)
+        return unique_id() if may_spread else self._client._session
 
     def _program_for(
         self, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -206,4 +211,4 @@ def _handles_in(
 ) -> list[Handle]:
     wanted = _from_front(chosen, len(positional))
     given = [tree for at, tree in (*enumerate(positional), *keywords.items()) if at in wanted]
-    return [leaf for leaf in trees.flatten(given)[0] if type(leaf) is Handle]
+    return [leaf for leaf in trees.flatten(given)[0] if type(leaf) is Handle and not leaf.name]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gradserve_compiler.reading.literals import Literals
 from gradserve_compiler.reading.signatures import KINDS, PARAMETERS, STEPS
 from gradserve_compiler.reading.transformations import Function
-from gradserve_core.checks import wrong
+from gradserve_core.checks import LONGEST_NAME, wrong
 from gradserve_core.dtypes import Shape
 from gradserve_core.errors import GradserveError, InvalidArgumentError, quote
 from gradserve_core.ir import Value
@@ -17,7 +17,6 @@ from gradserve_core.ir.program import active_builder
 from gradserve_core.operands import NON_FINITE
 from gradserve_core.steps.operands import Number, in_dtype
 
-LONGEST_NAME = 200
 _FUNCTION_LAYOUT = 'a map such as {"inputs": ["w"], "steps": [...], "outputs": ["loss"]}'
 
 

@@ -29,8 +29,13 @@ class Settings:
     max_in_flight: int = _setting(256, "The most requests that are served or wait at once.")
     max_steps: int = _setting(131072, "The most steps in a graph.")
     max_store_bytes: int = _setting(0, "For resident tensors. [default: half of the device's]")
-    max_key_bytes: int = _setting(0, "One key's share of them. [default: an equal share]")
-    max_key_refs: int = _setting(65536, "The most resident tensors of one key.")
+    max_key_bytes: int = _setting(0, "One key's share, if unnamed. [default: an equal share]")
+    max_key_refs: int = _setting(65536, "The most unnamed tensors of one key.")
+    data_dir: str = _setting("", "Named tensors are kept here. [default: ~/.local/share/gradserve]")
+    max_key_disk_bytes: int = _setting(
+        0, "One key's share of it. [default: keys share half a disk]"
+    )
+    max_key_names: int = _setting(65536, "The most named tensors of one key.")
     max_key_programs: int = _setting(256, "The most prepared programs of one key.")
     max_program_bytes: int = _setting(GIB // 2, "For prepared programs; keys share it equally.")
     cache_dir: str = _setting("", "Compiled programs are kept here. [default: ~/.cache/gradserve]")
@@ -43,6 +48,8 @@ class Settings:
     drain_seconds: float = _setting(20.0, "Exit at most this long after SIGTERM.")
     log_level: str = _setting("info", "debug, info, warning or error.")
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    # This pairs some of those keys with the owners that the operator has given them.
+    key_owners: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     @property
     def key_count(self) -> int:

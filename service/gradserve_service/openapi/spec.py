@@ -25,23 +25,22 @@ DESCRIPTION = """Exact gradients from GPU kernels.
 
 Each `POST /grad/{op}` takes one map of arguments and returns one map of gradients, in msgpack or
 JSON. `POST /grad` gives a whole graph's gradients, `POST /run` adds Jacobians, Hessians and vmap,
-`/programs` compiles one for many calls, and `/tensors` keeps tensors on the server. Open one below
-and press Execute to run its example.
+`/programs` compiles one for many calls, `/tensors` keeps tensors on the server, and `/names` keeps
+them on its disk. Open one below and press Execute to run its example.
 
 Send one random `X-Session-ID` with all requests that make or use refs or programs: a cluster routes
 by it.
 """
 UNAVAILABLE = (errors.BusyError, errors.DrainingError, errors.DeviceLostError)
-_REF_ERRORS = (errors.UnauthorizedError, errors.UnknownRefError)
+_REF_ERRORS = (errors.UnauthorizedError, errors.UnknownRefError, errors.DamagedTensorError)
 _JOB_ERRORS = (errors.TooLargeError, errors.InvalidArgumentError, errors.DeadlineExceededError)
-_TRANSFER_ERRORS = (*_REF_ERRORS, *_JOB_ERRORS, *UNAVAILABLE)
+TRANSFER_ERRORS = (*_REF_ERRORS, *_JOB_ERRORS, *UNAVAILABLE, errors.StoreFullError)
 _BODY_ERRORS = (
     errors.MalformedBodyError,
     errors.StalledError,
     errors.UnsupportedMediaTypeError,
-    errors.StoreFullError,
 )
-_REPLY_HEADERS = {
+REPLY_HEADERS = {
     "X-Request-ID": {"description": "The caller's, or a new one.", "schema": {"type": "string"}},
     "Server-Timing": {"description": "Milliseconds by phase.", "schema": {"type": "string"}},
     "X-Call-ID": {"description": "The caller's, if one was sent.", "schema": {"type": "string"}},
@@ -68,7 +67,7 @@ def gradient(op: Op) -> dict[str, Any]:
     request = schemas.arguments(parameters_of(op.check))
     reply = record(dict.fromkeys(op.outputs, RESULT), *op.outputs[: len(op.outputs) == 1])
     about = {"summary": f"{op.name}'s gradient", "description": inspect.getdoc(op.check)}
-    return _post(f"{op.name}_grad", "gradients", request, op.example, reply) | about
+    return post(f"{op.name}_grad", "gradients", request, op.example, reply) | about
 
 
 def graph() -> dict[str, Any]:
@@ -78,14 +77,14 @@ def graph() -> dict[str, Any]:
         "summary": "A graph's value and gradients",
         "description": inspect.getdoc(Planner.graph),
     }
-    return _post("graph", "graphs", request, examples.GRAPH, reply) | about
+    return post("graph", "graphs", request, examples.GRAPH, reply) | about
 
 
 def run() -> dict[str, Any]:
     request = _program_request(Planner().run)
     request["properties"]["keep"] = _KEEP
     about = {"summary": "Any values of a graph", "description": inspect.getdoc(Planner.run)}
-    described: dict[str, Any] = _post("run", "graphs", request, None, _OUTPUTS) | about
+    described: dict[str, Any] = post("run", "graphs", request, None, _OUTPUTS) | about
     content = described["openapi_extra"]["requestBody"]["content"]
     content[JSON] = {"schema": request, "examples": examples.RUNS}
     return described
@@ -103,14 +102,14 @@ def prepare(signature: Callable[..., object]) -> dict[str, Any]:
     }
     about = {"summary": "Prepare a program", "description": inspect.getdoc(signature)}
     reply = record(fields, *fields)
-    return _post("prepare_program", "programs", request, examples.PROGRAM, reply) | about
+    return post("prepare_program", "programs", request, examples.PROGRAM, reply) | about
 
 
 def call(signature: Callable[..., object]) -> dict[str, Any]:
     request = schemas.arguments(parameters_of(signature), inputs=map_of(GIVEN_TENSOR))
     request["properties"]["keep"] = _KEEP
     request["properties"]["donate"] = schemas.NAMES | {"default": []}
-    described = _post("call_program", "programs", request, examples.CALL, _OUTPUTS)
+    described = post("call_program", "programs", request, examples.CALL, _OUTPUTS)
     described["responses"] |= problems(errors.UnknownRefError, errors.UnknownProgramError)
     program = {"name": "program", "in": "path", "required": True, "schema": {"type": "string"}}
     described["openapi_extra"]["parameters"].append(
@@ -127,11 +126,11 @@ def _program_request(check: Callable[..., object]) -> Schema:
 def put() -> dict[str, Any]:
     example = {"dtype": "float32", "shape": [2], "data": [3, 5]}
     about = {"description": 'Keeps a tensor. `{"ref": ...}` then stands wherever a tensor does.'}
-    return _post("put_tensor", "tensors", GIVEN_TENSOR, example, named("Ref")) | about
+    return post("put_tensor", "tensors", GIVEN_TENSOR, example, named("Ref")) | about
 
 
 def get() -> dict[str, Any]:
-    responses = {200: _success(named("Tensor")), **problems(*_TRANSFER_ERRORS)}
+    responses = {200: _success(named("Tensor")), **problems(*TRANSFER_ERRORS)}
     return {"tags": ["tensors"], "responses": responses}
 
 
@@ -173,12 +172,12 @@ def add_shared_parts(app: FastAPI) -> None:
     document["paths"] = dict(sorted(document["paths"].items(), key=lambda each: "{" in each[0]))
 
 
-def _post(name: str, tag: str, request: Schema, example: object, reply: Schema) -> dict[str, Any]:
+def post(name: str, tag: str, request: Schema, example: object, reply: Schema) -> dict[str, Any]:
     content = {JSON: {"schema": request, "example": example}, MSGPACK: {"schema": request}}
     return {
         "name": name,
         "tags": [tag],
-        "responses": {200: _success(reply), **problems(*_TRANSFER_ERRORS, *_BODY_ERRORS)},
+        "responses": {200: _success(reply), **problems(*TRANSFER_ERRORS, *_BODY_ERRORS)},
         "openapi_extra": {
             "parameters": [_IDEMPOTENCY_KEY],
             "requestBody": {"required": True, "content": content},
@@ -190,6 +189,6 @@ def _success(reply: Schema) -> Schema:
     content = {JSON: {"schema": reply}, MSGPACK: {"schema": reply}}
     return {
         "description": "In the request's encoding.",
-        "headers": _REPLY_HEADERS,
+        "headers": REPLY_HEADERS,
         "content": content,
     }

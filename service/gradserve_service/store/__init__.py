@@ -1,1 +1,1 @@
-"""The state that the server keeps between requests: resident tensors and receipts."""
+"""The state that the server keeps in memory: unnamed tensors, programs and receipts."""

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -79,7 +80,7 @@ class Programs:
         if self.find(key, name):
             return
         # Another request may have taken the room while the constants were uploaded.
-        await self.make_room(key, program.constants.values())
+        await self.make_room(key, partial(self._store.check_room, key, program.constants.values()))
         self._store.charge(key, program.constants.values())
         with self._lock:
             held, program.last_used = self._by_key[key], monotonic()
@@ -92,14 +93,14 @@ class Programs:
         if dropped:
             await asyncio.to_thread(dropped.clear)
 
-    async def make_room(self, key: int, tensors: Collection[Array]) -> None:
-        """Checks that the store has room for the tensors, once programs' constants have made way.
+    async def make_room(self, key: int, check_room: Callable[[], None]) -> None:
+        """Drops the key's programs that have constants, until `check_room` finds room in the store.
 
         A caller cannot free a program, so its constants must never keep a tensor out.
         """
         while True:
             try:
-                return self._store.check_room(key, tensors)
+                return check_room()
             except StoreFullError:
                 with self._lock:
                     held = self._by_key[key]

@@ -1,4 +1,4 @@
-"""Resident tensors stay on the device, never change, and are private to the key that made them."""
+"""Unnamed tensors stay on the device, never change, and are private to the key that made them."""
 
 import asyncio
 import secrets
@@ -6,14 +6,14 @@ import threading
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from time import monotonic
-from typing import Any, Self
+from typing import Any
 
 from gradserve_core.dtypes import NAMES
-from gradserve_core.errors import StoreFullError, UnknownRefError, quote
+from gradserve_core.errors import InvalidArgumentError, StoreFullError, UnknownRefError, quote
+from gradserve_core.parts import part_count
 from gradserve_kernels.runtime.job import Array, total_bytes
 from gradserve_service.config.settings import Settings
 from gradserve_service.execution.admission import Admission
@@ -28,10 +28,12 @@ class _Entry:
     last_used: float
     # This many requests are using the tensor. It does not expire while any is.
     users: int = 0
+    # These parts have yet to arrive. Until they have, the tensor's memory must not be read.
+    missing: set[int] | None = None
 
 
 class Store:
-    """Holds resident tensors by their refs.
+    """Holds unnamed tensors by their refs.
 
     A tensor's memory is freed, and counted as free, once no ref and no request has it. Call
     `check_room`, `charge` and `add` only on the event loop. Any thread may call the other methods.
@@ -43,6 +45,8 @@ class Store:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = threading.Lock()
         self._bytes, self._counts = Counter[int](), Counter[int]()
+        # This counts all keys' unnamed tensors, and their programs' constants.
+        self.nbytes = 0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -50,13 +54,25 @@ class Store:
     def check_room(self, key: int, tensors: Collection[Array]) -> None:
         size, settings = total_bytes(tensors), self._settings
         for name, unit, held, more, most in [
-            ("max_store_bytes", "bytes", self._admission.stored, size, settings.max_store_bytes),
+            ("max_store_bytes", "bytes", self.nbytes, size, settings.max_store_bytes),
             ("max_key_bytes", "bytes", self._bytes[key], size, settings.max_key_bytes),
             ("max_key_refs", "refs", self._counts[key], len(tensors), settings.max_key_refs),
         ]:
             if held + more > most:
                 detail = f"{held:,} {unit} are kept, and {more:,} more would pass {name}, {most:,}"
-                raise StoreFullError(f"{detail}; free what you no longer need")
+                raise StoreFullError(f"{detail}. {self.what_fills(key)}")
+
+    def what_fills(self, key: int) -> str:
+        """Says whose tensors are in the store, and how to free the key's own."""
+        own = self._bytes[key]
+        others = f"Other keys have {self.nbytes - own:,} bytes" if self.nbytes > own else ""
+        if not self._counts[key]:
+            return others or "A tensor that is put with a name does not count against a key's share"
+        return (
+            f"This key has {own:,} bytes in {self._counts[key]:,} unnamed tensors, which "
+            "client.tensors() lists. client.free(handles) frees some, and client.clear() all"
+            f"{others and '. '}{others}"
+        )
 
     def charge(self, key: int, arrays: Collection[Array]) -> None:
         """Counts all of the arrays or none against the limits, each until its memory is freed."""
@@ -66,14 +82,18 @@ class Store:
             weakref.finalize(array, later, self._count, key, -array.nbytes, -1).atexit = False
         self._count(key, total_bytes(arrays), len(arrays))
 
-    def add(self, key: int, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        """Stores all of the arrays or none. Returns each one's description for the reply."""
+    def add(self, key: int, arrays: Mapping[str, Array], is_blank: bool) -> dict[str, Any]:
+        """Stores all of the arrays or none. Returns each one's description for the reply.
+
+        If they are blank, their elements will come in parts.
+        """
         self.charge(key, arrays.values())
         described, now, seconds = {}, monotonic(), self._settings.ttl_seconds
         refs = secrets.token_bytes(REF_BYTES * len(arrays)).hex(" ", REF_BYTES).split()
         with self._lock:
             for ref, (name, array) in zip(refs, arrays.items(), strict=True):
-                self._entries[ref] = _Entry(array, key, now)
+                missing = set(range(part_count(array.nbytes))) if is_blank else None
+                self._entries[ref] = _Entry(array, key, now, 0, missing)
                 dtype, shape = NAMES[array.dtype], array.shape
                 described[name] = {
                     "ref": ref,
@@ -86,8 +106,33 @@ class Store:
     def begin_use(self, key: int, ref: str, field: str | None) -> Array:
         with self._lock:
             entry = self._find(key, ref, field)
+            if entry.missing:
+                detail = f"{field or 'the tensor'} still lacks part {min(entry.missing)}"
+                raise InvalidArgumentError(detail, field)
             entry.users += 1
             return entry.array
+
+    def unfinished(self, key: int, ref: str) -> Array:
+        """Returns the array for a part to be written to, or None if it has all of them."""
+        with self._lock:
+            entry = self._find(key, ref, None)
+            entry.last_used = monotonic()
+            self._entries.move_to_end(ref)
+            return entry.array if entry.missing else None
+
+    def mark_arrived(self, ref: str, part: int) -> None:
+        with self._lock:
+            if (entry := self._entries.get(ref)) and entry.missing:
+                entry.missing.discard(part)
+
+    def listed(self, key: int) -> list[dict[str, Any]]:
+        """Describes the key's tensors, from the least recently used."""
+        with self._lock:
+            found = [(ref, entry.array) for ref, entry in self._entries.items() if entry.key == key]
+        return [
+            {"ref": ref, "name": None, "dtype": NAMES[x.dtype], "shape": x.shape, "bytes": x.nbytes}
+            for ref, x in found
+        ]
 
     def end_uses(self, refs: list[str]) -> None:
         """Empties the list. Another thread may be adding to it, or ending its uses too."""
@@ -104,6 +149,14 @@ class Store:
             entry = self._find(key, ref, None)
             del self._entries[ref]
         del entry
+
+    def free(self, key: int, refs: Iterable[str] | None) -> int:
+        """Drops those of the refs that are the key's, or all that it has. Returns their number."""
+        with self._lock:
+            entries = self._entries
+            chosen = entries.keys() if refs is None else entries.keys() & refs
+            freed = [entries.pop(ref) for ref in list(chosen) if entries[ref].key == key]
+        return len(freed)
 
     def take(self, refs: Iterable[str]) -> list[Array]:
         """Drops refs that a request is using, and gives their arrays, for the caller to let go."""
@@ -134,48 +187,7 @@ class Store:
     def _count(self, key: int, size: int, count: int) -> None:
         self._bytes[key] += size
         self._counts[key] += count
+        self.nbytes += size
         self._admission.stored += size
         if size < 0:
             self._admission.serve_queue()
-
-
-class Lease:
-    """Keeps the resident tensors that a request uses from expiring.
-
-    Their time to live starts anew when the `with` block ends.
-    """
-
-    def __init__(self, store: Store, key: int) -> None:
-        self._store, self.key = store, key
-        self._refs: list[str] = []
-        self._has_ended = False
-        # These arrays have lost their refs, and are freed once the job has let go of them too.
-        self.donated: list[Array] = []
-
-    def use(self, ref: str, field: str | None = None) -> Array:
-        array = self._store.begin_use(self.key, ref, field)
-        self._refs.append(ref)
-        if self._has_ended:
-            # The request was cancelled while another thread was still checking it.
-            self.__exit__()
-        return array
-
-    def use_all(self, refs: Collection[str], field: str) -> None:
-        """Skips those that are in use already, as a call's donated inputs are."""
-        used = set(self._refs)
-        for ref in refs:
-            if ref not in used:
-                self.use(ref, field)
-
-    def renew(self, refs: Iterable[str]) -> None:
-        for ref in refs:
-            with suppress(UnknownRefError):
-                self.use(ref)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._has_ended = True
-        if self._refs:
-            self._store.end_uses(self._refs)
