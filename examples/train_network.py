@@ -7,10 +7,10 @@ server then holds nothing of this fit but the named data, and may restart at any
 import argparse
 
 import numpy as np
+from gradserve.scipy.special import logsumexp
 from tqdm import trange
 
 from gradserve import Client, value_and_grad
-from gradserve.scipy.special import logsumexp
 
 CLASSES, HIDDEN, BATCH = 3, 32, 512
 

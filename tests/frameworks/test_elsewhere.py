@@ -38,6 +38,6 @@ def test_the_docs_page_runs_its_examples_under_a_prefix_with_no_internet(server,
             assert shown.locator(".response-col_status").inner_text() == "200"
             answers[block.get_attribute("id")] = shown.inner_text()
             block.locator(".opblock-summary-control").click()
-    assert len(answers) == 18
+    assert len(answers) == 23
     assert "48" in answers["operations-gradients-cumprod_grad"]
     assert all(each.startswith((url, "data:", "blob:")) for each in asked)
