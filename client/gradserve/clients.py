@@ -111,7 +111,7 @@ class Client(_Connected[Array, Arrays, dict[str, Any], Handle]):
             while True:
                 try:
                     result = self._perform(step) if isinstance(step, Call) else self._do_parts(step)
-                except GradserveError as error:
+                except (GradserveError, KeyboardInterrupt, asyncio.CancelledError) as error:
                     step = dialogue.throw(error)
                 else:
                     step = dialogue.send(result)
@@ -166,7 +166,7 @@ class AsyncClient(_Connected[Later[Array], Later[Arrays], Later[dict[str, Any]],
                 pending = self._perform(step) if isinstance(step, Call) else self._do_parts(step)
                 try:
                     result = await pending
-                except GradserveError as error:
+                except (GradserveError, KeyboardInterrupt, asyncio.CancelledError) as error:
                     step = dialogue.throw(error)
                 else:
                     step = dialogue.send(result)

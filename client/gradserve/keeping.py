@@ -3,12 +3,14 @@
 import re
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
-import optree
 
-from gradserve.handles import Handle, session_of
+from gradserve.handles import Handle, session_of, with_names
 from gradserve.http.calls import Call, Dialogue
 from gradserve.tracing.capture import keeping_symbolic
 from gradserve.transfers import post, uploading, uploading_named
@@ -62,16 +64,8 @@ class Keeping(Generic[Kept]):
     def free(self, handles: Any) -> Any:
         """Frees the unnamed tensors in a tree of handles, or of entries from `tensors()`."""
         refs_by_session = defaultdict[str, list[str]](list)
-        for leaf in optree.tree_leaves(handles, is_leaf=_is_entry):
-            if isinstance(leaf, Handle):
-                refs_by_session[leaf._session or self._session].append(leaf.ref)
-            elif _is_entry(leaf) or _is_ref(leaf):
-                refs_by_session[self._session].append(leaf if _is_ref(leaf) else leaf["ref"])
-            elif leaf is handles and not hasattr(leaf, "__array__"):
-                detail = (
-                    f"free takes handles, or dicts, lists and tuples of them, not {quote(leaf)}"
-                )
-                raise InvalidArgumentError(f"{detail}; delete takes a name", "handles")
+        for ref, session in _refs_in(handles):
+            refs_by_session[session or self._session].append(ref)
         calls = [post("tensors/free", {"refs": x}, each) for each, x in refs_by_session.items()]
         return self._converse(_in_turn(*calls))
 
@@ -83,7 +77,8 @@ class Keeping(Generic[Kept]):
     def _putting(self, tensor: Any, name: str | None, shared: bool) -> Dialogue:
         if name is None:
             session = session_of([tensor]) or self._session
-            return Handle(self._perform, session, (yield from uploading(tensor, session)))
+            described = yield from uploading(tensor, session, partial(with_names, [tensor], str))
+            return Handle(self._perform, session, described)
         if isinstance(tensor, Handle):
             tensor = yield from tensor._downloading(None)
         return Handle(self._perform, "", (yield from uploading_named(tensor, name, shared)))
@@ -106,9 +101,26 @@ def _in_turn(*calls: Call) -> Dialogue:
         _ = yield call
 
 
-def _is_entry(node: object) -> bool:
-    return isinstance(node, dict) and _is_ref(node.get("ref"))
+def _refs_in(tree: Any, is_field: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields each ref with its session. Arrays, numbers and the text of fields are passed over."""
+    if isinstance(tree, Handle):
+        yield tree.ref, tree._session
+    elif isinstance(tree, str):
+        if _REF.fullmatch(tree):
+            yield tree, ""
+        elif not is_field:
+            detail = f"free takes handles or refs, not {quote(tree)}; delete takes a name"
+            raise InvalidArgumentError(detail, "handles")
+    elif "ref" in getattr(tree, "columns", ()):
+        yield from _refs_in(tree["ref"])
+    elif isinstance(tree, Mapping) or is_dataclass(tree):
+        fields = tree if isinstance(tree, Mapping) else vars(tree)
+        for each in [fields["ref"]] if isinstance(fields.get("ref"), str) else fields.values():
+            yield from _refs_in(each, is_field=True)
+    elif isinstance(tree, Iterable) and not _is_numeric(tree):
+        for each in tree:
+            yield from _refs_in(each, is_field)
 
 
-def _is_ref(leaf: object) -> bool:
-    return isinstance(leaf, str) and _REF.fullmatch(leaf) is not None
+def _is_numeric(value: Any) -> bool:
+    return hasattr(value, "__array__") and np.asarray(value).dtype.kind not in "OUT"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gradserve.http.calls import Call, Dialogue, Parts, unique_id
 from gradserve.http.wire import Body, RawBody
 from gradserve_core.dtypes import NAMES, TensorType
-from gradserve_core.errors import TooLargeError, UnknownRefError
+from gradserve_core.errors import GradserveError, TooLargeError, TransportError, UnknownRefError
 from gradserve_core.parts import PART_BYTES, part_count, part_of
 
 # A server takes and sends this much at once, unless it was told otherwise.
@@ -28,16 +28,26 @@ def post(path: str, request: Any, session: str = "", is_once: bool = False) -> C
     return Call("POST", path, Body(request), {}, dict, session, unique_id() if is_once else "")
 
 
-def uploading(tensor: Any, session: str) -> Dialogue:
+def uploading(tensor: Any, session: str, explain: Callable[[str], str]) -> Dialogue:
     """Gives the description of a new unnamed tensor."""
     if tensor.nbytes < MOST_WHOLE_BYTES or not isinstance(tensor, np.ndarray):
         try:
-            return (yield post("tensors", _native(tensor), session, is_once=True))
+            call = post("tensors", _native(tensor), session, is_once=True)
+            return (yield call._replace(explain_ref=explain))
         except TooLargeError:
             if not isinstance(tensor, np.ndarray):
                 raise
     described = yield post("tensors/begin", _type_of(tensor), session, is_once=True)
-    yield _sending(tensor, described["ref"], range(part_count(tensor.nbytes)), session, "tensor")
+    ref = described["ref"]
+    try:
+        yield _sending(tensor, ref, range(part_count(tensor.nbytes)), session, "tensor")
+    except (TransportError, GeneratorExit):
+        raise
+    except BaseException:
+        # After Ctrl-C the caller has no handle by which to free the unfinished tensor.
+        with suppress(GradserveError):
+            yield post("tensors/free", {"refs": [ref]}, session)
+        raise
     return described
 
 

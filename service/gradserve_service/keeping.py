@@ -28,7 +28,7 @@ from gradserve_service.service import Service
 Request = TypeVar("Request", bound=msgspec.Struct)
 Result = TypeVar("Result")
 
-# Each key has this many threads for the disk, so that its uploads cannot take all of them.
+# Each key has this many threads for reading, and as many for writing, which may wait for a backup.
 THREADS_PER_KEY = 4
 # No file system or device has room for more, and a larger size would not fit a reply's integers.
 MOST_BYTES = 2**60
@@ -67,7 +67,7 @@ class Keeper:
     def __init__(self, service: Service, intake: Intake) -> None:
         self._service, self._intake = service, intake
         self._store, self._named = service.store, service.named
-        self._limiters: defaultdict[int, anyio.CapacityLimiter] = defaultdict(
+        self._limiters: defaultdict[tuple[int, bool], anyio.CapacityLimiter] = defaultdict(
             lambda: anyio.CapacityLimiter(THREADS_PER_KEY)
         )
 
@@ -101,8 +101,7 @@ class Keeper:
     async def delete_name(self, exchange: Exchange) -> None:
         async def act(request: Naming) -> object:
             given = self._owner(exchange), check_name(request.name)
-            await self._on_thread(exchange.key, self._named.folder.delete, *given)
-            await self._named.copies.note_change(id_of(request.name))
+            await self._change(exchange.key, request.name, self._named.folder.delete, *given)
             return {}
 
         await self._serve(exchange, Naming, act, is_once=True)
@@ -118,11 +117,7 @@ class Keeper:
             return record.described | {"missing": self._named.uploads.put(record, checksums)}
 
         async def act(request: Putting) -> object:
-            # Once the name has changed, its copy must learn of that even if the caller has left.
-            with anyio.CancelScope(shield=True):
-                reply = await self._on_thread(exchange.key, put, request)
-                await self._named.copies.note_change(id_of(request.name))
-            return reply
+            return await self._change(exchange.key, request.name, put, request)
 
         await self._serve(exchange, Putting, act)
 
@@ -140,7 +135,8 @@ class Keeper:
 
         async def answer(admitted: Admitted) -> list[bytes]:
             to_disk = partial(self._named.uploads.write_part, self._owner(exchange), ref, number)
-            await self._on_thread(key, to_disk if is_named(ref) else fill, admitted.body)
+            work = to_disk if is_named(ref) else fill
+            await self._on_thread(key, work, admitted.body, writes=is_named(ref))
             return [b"{}"]
 
         await self._intake.serve(exchange, Framing("a part", PART_BYTES, JSON), answer)
@@ -193,9 +189,18 @@ class Keeper:
         framing = Framing("this request", settings.max_json_bytes, encoding.media_type)
         await self._intake.serve(exchange, framing, answer)
 
-    async def _on_thread(self, key: int, work: Callable[..., Result], *arguments: object) -> Result:
-        guarded = disk_errors()(work)
-        return await anyio.to_thread.run_sync(guarded, *arguments, limiter=self._limiters[key])
+    async def _change(
+        self, key: int, name: str, work: Callable[..., Result], *arguments: object
+    ) -> Result:
+        result = await self._on_thread(key, work, *arguments, writes=True)
+        await self._named.copies.note_change(id_of(name))
+        return result
+
+    async def _on_thread(
+        self, key: int, work: Callable[..., Result], *arguments: object, writes: bool = False
+    ) -> Result:
+        guarded, limiter = disk_errors()(work), self._limiters[key, writes]
+        return await anyio.to_thread.run_sync(guarded, *arguments, limiter=limiter)
 
     def _owner(self, exchange: Exchange) -> str:
         return self._named.owners[exchange.key]

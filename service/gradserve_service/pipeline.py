@@ -10,17 +10,11 @@ import anyio
 from gradserve_compiler.planner import NotPlannedError
 from gradserve_compiler.worker import NeedsProcessError
 from gradserve_core.dtypes import TensorType
-from gradserve_core.errors import (
-    DeadlineExceededError,
-)
+from gradserve_core.errors import DeadlineExceededError
 from gradserve_kernels.runtime.job import total_bytes
 from gradserve_service import deadlines, stages
 from gradserve_service.checking import Check, CheckedRequest, Received
-from gradserve_service.codec.encodings import (
-    Encoding,
-    encoding_asked_for,
-    encoding_for,
-)
+from gradserve_service.codec.encodings import Encoding, encoding_asked_for, encoding_for
 from gradserve_service.execution.admission import Claim, Memory
 from gradserve_service.execution.executor import Runnable
 from gradserve_service.execution.planning import PlanningProcesses

@@ -1,5 +1,6 @@
 """Named tensors outlast restarts, kills, full disks and changes of keys."""
 
+import fcntl
 import os
 import random
 import shutil
@@ -18,6 +19,9 @@ import pytest
 
 import gradserve
 from gradserve import Client
+from gradserve_core.dtypes import TensorType
+from gradserve_service.named.folder import DataFolder
+from gradserve_service.named.records import Record
 from servers import COMMAND, MIB, ROOT, assert_problem, eventually, running_server
 from stored_tensors import announce, folder_of, leftovers, read_stored, send_part
 
@@ -183,6 +187,47 @@ def test_a_full_disk_leaves_the_old_contents(device, data):
         assert client.run(np.sum, client.get("x")) == old.numpy().sum() == 1000
         client.delete("filler")
         assert client.run(np.sum, client.put(new, "x")) == 4 * MIB
+
+
+def test_a_backup_stops_only_changes_and_others_files_are_left_alone(serve, data):
+    shutil.copytree(FORMAT_1, data)
+    others = ["uploads/-note", "uploads/scans/a", "trash/keep", "tensors/scans/a.npy", "lock"]
+    others = [data / name for name in others] + [folder_of(data, "scalar") / "notes.txt"]
+    for path in others:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    with (data / "gradserve.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with (
+            serve("--queue-seconds=0.2", "--max-in-flight=1") as server,
+            Client(server.url, retries=0) as client,
+        ):
+            assert client.run(np.conj, client.get("scalar")) == 1 + 2j
+            for change in (lambda: client.put(1, "scalar"), lambda: client.delete("scalar")):
+                with pytest.raises(gradserve.BusyError, match="during a backup"):
+                    change()
+            fcntl.flock(lock, fcntl.LOCK_UN)
+    with serve() as server, Client(server.url) as client:
+        client.put(1, "scalar")
+        assert len(client.tensors()) == 2
+    assert [path.read_text() for path in others] == ["mine"] * len(others)
+    assert len(list(data.glob("tensors/*/record.json"))) == 3
+
+
+def test_a_server_reads_only_the_records_that_others_have_changed(data, monkeypatch):
+    folders, reads = [DataFolder(data, True, 1) for _ in range(2)], []
+    read = DataFolder._readable
+    monkeypatch.setattr(DataFolder, "_readable", lambda *x: reads.append(x) or read(*x))
+    monkeypatch.setattr("gradserve_service.named.changes.LINES", 8)
+    # The last server has missed more changes than the list holds, and so reads all records.
+    for count_before, folder in enumerate([*folders * 20, *folders[:1] * 9, folders[1]]):
+        reads.clear()
+        with folder.changing():
+            assert folder.usage_of("ann") == (count_before, 8 * count_before)
+            record = Record.of(str(count_before), "ann", False, TensorType((), np.dtype("f8")), b"")
+            (upload := data / "uploads" / record.ref).mkdir()
+            folder.install(record, upload)
+        assert len(reads) <= 2 or len(reads) == count_before == 49
 
 
 def test_without_a_usable_folder_all_else_works(serve, data):

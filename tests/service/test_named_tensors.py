@@ -4,12 +4,15 @@ import asyncio
 import os
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
@@ -18,7 +21,15 @@ from gradserve import AsyncClient, Client
 from gradserve_core.dtypes import ALL_DTYPES
 from gradserve_service.cli import main
 from servers import MIB, assert_problem, eventually, running_server
-from stored_tensors import announce, file_of, folder_of, leftovers, read_stored, send_part
+from stored_tensors import (
+    announce,
+    checksums_of,
+    file_of,
+    folder_of,
+    leftovers,
+    read_stored,
+    send_part,
+)
 
 pytestmark = pytest.mark.xdist_group("named")
 
@@ -240,12 +251,18 @@ def flip(path, place):
     path.write_bytes(data)
 
 
+def swap_both(file):
+    file.write_bytes(file.read_bytes()[:4096] + (other := filled(4, 9)).tobytes())
+    file.with_suffix(".sha256").write_text("".join(f"{x}\n" for x in checksums_of(other)))
+
+
 DAMAGES = {
     "a bit of the data": lambda file: flip(file, -5),
     "a bit of the header": lambda file: flip(file, 22),
     "a bit of a checksum": lambda file: flip(file.with_suffix(".sha256"), 70),
     "a short file": lambda file: file.write_bytes(file.read_bytes()[:-8]),
     "a long file": lambda file: file.write_bytes(file.read_bytes() + b"\0"),
+    "other contents with their checksums": swap_both,
     "no file": lambda file: file.unlink(),
     "no checksums": lambda file: file.with_suffix(".sha256").unlink(),
 }
@@ -264,10 +281,13 @@ def test_a_damaged_file_is_an_error_that_names_the_tensor_and_a_put_repairs_it(t
     assert leftovers(team.data) == []
 
 
-@pytest.mark.parametrize(("old", "new"), [("float64", "int64"), ("{", ""), ('"x"', '"y"')])
+@pytest.mark.parametrize(
+    ("old", "new"), [("float64", "int64"), ("{", ""), ('"x"', '"y"'), ("ann", "bob"), ("", None)]
+)
 def test_a_damaged_record_is_an_error_too_and_no_other_key_gets_the_name(team, old, new):
     handle, path = team.ann.put([1.0], "x"), folder_of(team.data, "x") / "record.json"
-    path.write_text((text := path.read_text()).replace(old, new))
+    text = path.read_text()
+    path.unlink() if new is None else path.write_text(text.replace(old, new))
     for call in (
         handle.numpy,
         lambda: mean(team.ann, handle),
@@ -320,10 +340,11 @@ def test_a_copy_makes_way_for_unnamed_tensors_and_for_jobs_but_not_they_for_it(t
     with pytest.raises(gradserve.StoreFullError, match=r"'x'.*Other keys have 16,777,216 bytes"):
         mean(team.ann, named)
     kept.free()
-    assert mean(team.ann, named) == 3
-    # The tensors of 18 MiB inside this job need more of the budget than the copy leaves.
+    other = team.ann.put(filled(4, 10), "y")
+    assert (mean(team.ann, named), mean(team.ann, other)) == (3, 4)
+    # The tensors of 18 MiB inside this job need more of the budget than the copies leave.
     assert team.bob.run(lambda x, y: np.cumsum(x * y)[9], np.ones((2304, 1)), np.ones(1024)) == 10
-    assert team.metric("device_bytes named") == 0
+    assert team.metric("device_bytes named") <= 10 * MIB
 
 
 def test_readers_of_tensors_that_do_not_fit_together_take_turns(team):
@@ -402,6 +423,10 @@ def test_an_upload_counts_until_it_has_stalled(team):
     assert_problem(send_part(team.http, ref, filled(1, 8), 0), 404, "unknown_ref")
     assert leftovers(team.data) == []
 
+    announce(team.http, "y", filled(1, 64))
+    os.utime(*team.data.glob("uploads/*"), (0, time.time() - 3))
+    assert team.ann.put(filled(3, 8), "y").numpy()[0] == 3
+
     announce(team.http, "x", filled(1, 1))
     os.utime(*team.data.glob("uploads/*"), (0, 0))
     eventually(lambda: not leftovers(team.data))
@@ -441,4 +466,30 @@ def test_the_shell_frees_unnamed_tensors(team):
     )
     assert handle.ref in CliRunner().invoke(main, "ls", env=env).output
     assert CliRunner().invoke(main, "rm --unnamed", env=env).exit_code == 0
+    assert team.ann.tensors() == []
+
+
+CONTAINERS = {
+    "a table": lambda client, x: pd.DataFrame(client.tensors()),
+    "a column": lambda client, x: pd.DataFrame(client.tensors()).ref,
+    "a view": lambda client, x: [{"w": x}.values(), np.ones(3), 1.5],
+    "a generator": lambda client, x: (each for each in {x}),
+    "a dataclass": lambda client, x: make_dataclass("State", ["w", "method"])(x, "adam"),
+}
+
+
+@pytest.mark.parametrize("holding", CONTAINERS.values(), ids=CONTAINERS)
+def test_free_looks_into_any_container(team, holding):
+    team.ann.put(1, "x")
+    team.ann.free(holding(team.ann, team.ann.put(1)))
+    assert [each["name"] for each in team.ann.tensors()] == ["x"]
+
+
+def test_an_unnamed_upload_that_is_interrupted_leaves_nothing(team, monkeypatch):
+    def interrupted(array, number):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gradserve.transfers._bytes_of", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        team.ann.put(filled(1, 9))
     assert team.ann.tensors() == []

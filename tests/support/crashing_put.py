@@ -22,7 +22,7 @@ SETTINGS = Settings(max_key_disk_bytes=2**20)
 
 
 def act(path, action, kill_at):
-    folder = DataFolder(Path(path), has_one_owner=True)
+    folder = DataFolder(Path(path), has_one_owner=True, queue_seconds=0)
     uploads, uses = Uploads(SETTINGS, folder), count(1)
 
     def count_use(event, arguments):

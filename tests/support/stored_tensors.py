@@ -9,8 +9,12 @@ import numpy as np
 PART = 8 * 2**20
 
 
+def hash_of(*lines):
+    return sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
 def folder_of(data, name):
-    return data / "tensors" / sha256(name.encode()).hexdigest()[:32]
+    return data / "tensors" / hash_of(name)
 
 
 def file_of(data, name, suffix=".npy"):
@@ -24,11 +28,14 @@ def checksums_of(array):
 
 
 def read_stored(data, name):
-    """Returns the array and its record, after checking both checksums."""
+    """Returns the array and its record, after checking every hash."""
     record = json.loads((folder_of(data, name) / "record.json").read_text())
     array, listed = np.load(file_of(data, name)), file_of(data, name, ".sha256").read_bytes()
     assert listed.decode().split() == checksums_of(array)
     assert sha256(listed).hexdigest() == record["checksum"]
+    shape, shared = ",".join(map(str, array.shape)), json.dumps(record["shared"])
+    assert record["version"] == hash_of(name, record["dtype"], shape, record["checksum"])
+    assert record["seal"] == hash_of(record["version"], record["owner"], shared)
     array = array.view(ml_dtypes.bfloat16) if record["dtype"] == "bfloat16" else array
     assert [record[key] for key in ("name", "dtype", "shape")] == [
         *(name, array.dtype.name, list(array.shape))
@@ -38,7 +45,10 @@ def read_stored(data, name):
 
 def leftovers(data):
     """Returns all that is in the folder beside each name's three files, and the two locks."""
-    wanted = {data / name for name in ("lock", "servers", "tensors", "trash", "uploads")}
+    wanted = {
+        data / name
+        for name in ("gradserve.lock", "gradserve.servers", "tensors", "trash", "uploads")
+    }
     for path in data.glob("tensors/*/record.json"):
         version = json.loads(path.read_text())["version"]
         wanted |= {path, path.parent, *(path.with_name(version + s) for s in (".npy", ".sha256"))}

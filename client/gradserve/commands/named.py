@@ -74,6 +74,7 @@ def rm(names: tuple[str, ...], unnamed: bool, url: str, tls_ca: str | None) -> N
     with connected(url, tls_ca) as client:
         for name in names:
             client.delete(name)
+            click.echo(f"{name} is deleted")
         if unnamed:
             client.clear()
 

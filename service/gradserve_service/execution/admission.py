@@ -94,6 +94,10 @@ class Admission:
         # The more slots a key has, the more it must leave free, so several floods still leave room.
         if self._is_shared and own > (OTHERS_SHARE - 1) * (free - 1):
             raise BusyError(f"the server has {own:,} of this key's requests in hand, its share")
+        return self.enter_unchecked(key)
+
+    def enter_unchecked(self, key: int) -> Claim:
+        """This is for work that a request has started, and which may outlast that request."""
         self.in_flight += 1
         self._in_flight_by_key[key] += 1
         return Claim(self, key)

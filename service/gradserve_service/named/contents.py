@@ -1,6 +1,7 @@
 """Reads a named tensor's two files: its .npy, and the list of its parts' checksums."""
 
 import os
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,6 +19,9 @@ DATA, CHECKSUMS = ".npy", ".sha256"
 HEADER_BYTES = 4096
 # Each part has a line with its SHA-256 in hexadecimal.
 LINE_BYTES = 65
+
+# A download opens the files anew for each part. These lists were right, and are not read again.
+_checked_lists = deque[tuple[str, int, int, int]](maxlen=64)
 
 
 def header_of(type: TensorType) -> bytes:
@@ -50,6 +54,7 @@ class Contents:
             self._check(size == wanted, f"its file has {size:,} bytes, not {wanted:,}")
             is_right = self._data.read(HEADER_BYTES) == header_of(record.type)
             self._check(is_right, "its file's header has changed")
+            self._check_list()
             self._files = files.pop_all()
 
     def read_part(self, number: int, into: memoryview) -> None:
@@ -61,8 +66,6 @@ class Contents:
         self, threads: int, take: Callable[[int], Bytes], use: Callable[[int, Bytes], object]
     ) -> None:
         """Reads each part into a buffer from `take`, and gives its number and it to `use`."""
-        found = sha256(self._checksums.readall()).hexdigest()
-        self._check(found == self.record.checksum, "its list of checksums has changed")
 
         def read(number: int) -> None:
             self.read_part(number, (buffer := take(part_size(self._nbytes, number))).data)
@@ -71,6 +74,14 @@ class Contents:
         with ThreadPoolExecutor(threads, "gradserve-read") as readers:
             for _ in readers.map(read, range(part_count(self._nbytes))):
                 pass
+
+    def _check_list(self) -> None:
+        about = os.fstat(self._checksums.fileno())
+        state = self.record.checksum, about.st_ino, about.st_size, about.st_ctime_ns
+        if state not in _checked_lists.copy():
+            found = sha256(self._checksums.readall()).hexdigest()
+            self._check(found == self.record.checksum, "its list of checksums has changed")
+            _checked_lists.append(state)
 
     def _check(self, holds: bool, otherwise: str) -> None:
         if not holds:

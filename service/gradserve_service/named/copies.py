@@ -1,9 +1,11 @@
 """Loads named tensors to the device when they are used, and evicts them when room is needed."""
 
 import asyncio
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -40,6 +42,8 @@ class Copy:
     last_used: float = field(default_factory=monotonic)
     # These stand for the requests that use it. They keep its memory even if it is evicted.
     users: set[int] = field(default_factory=set)
+    # Its record was last compared with the folder's when this was the folder's newest change.
+    compared_at: list[bytes] | None = None
 
 
 class Copies:
@@ -60,11 +64,10 @@ class Copies:
         # This counts each copy from the start of its load until its memory is freed.
         self.nbytes = 0
         self._freed, self._turn = asyncio.Event(), asyncio.Lock()
+        self._comparing = threading.Lock()
         self._loaders = defaultdict[int, asyncio.Semaphore](
             lambda: asyncio.Semaphore(LOADS_PER_KEY)
         )
-        # The copies' records were last compared with the folder's at this stamp.
-        self._stamp: bytes | None = None
 
     def loaded(self, ref: str) -> Copy | None:
         copy = self._by_ref.get(ref)
@@ -93,16 +96,13 @@ class Copies:
         If no eviction could do that, nothing is evicted, and the limits' own checks say so.
         """
         own = sum(each.nbytes for each in used)
-        try:
-            async with asyncio.timeout(self._settings.queue_seconds):
-                while self.is_in_the_way(kept, claimed) and self._excess(own, kept, claimed) <= 0:
-                    if victims := self._victims(used, kept, claimed):
-                        await self._evict(victims)
-                    else:
-                        self._freed.clear()
-                        await self._freed.wait()
-        except TimeoutError:
-            raise BusyError("other requests' named tensors have the device's memory") from None
+        async with self._queued():
+            while self.is_in_the_way(kept, claimed) and self._excess(own, kept, claimed) <= 0:
+                if victims := self._victims(used, kept, claimed):
+                    await self._evict(victims)
+                else:
+                    self._freed.clear()
+                    await self._freed.wait()
 
     async def load(self, key: int, records: Collection[Record]) -> dict[str, Copy]:
         """Returns a loaded copy of each, by its ref. The caller must hold no copy meanwhile.
@@ -111,7 +111,8 @@ class Copies:
         """
         wanted = {record.ref: record for record in records}
         if not wanted.keys() <= self._by_ref.keys():
-            async with self._turn:
+            # Loads take turns at making room, so that small ones cannot starve a large one.
+            async with self._queued(), self._turn:
                 await self._start_loads(key, wanted)
         copies = {ref: self._by_ref[ref] for ref in wanted}
         for copy in copies.values():
@@ -125,29 +126,38 @@ class Copies:
         """Evicts the copies that have gone unused, or whose names any server has changed."""
         if not (copies := list(self._by_ref.values())):
             return
-        seen, oldest = self._stamp, monotonic() - self._settings.ttl_seconds
-        self._stamp = stamp = await asyncio.to_thread(self._folder.stamp)
+        oldest = monotonic() - self._settings.ttl_seconds
         gone = [x.record.ref for x in copies if x.last_used < oldest and not (x.users or x.loading)]
-        if stamp != seen:
-            gone += await asyncio.to_thread(self._stale, copies)
-        del copies
-        await self._evict(gone)
+        await self._evict(gone + await asyncio.to_thread(self._stale, copies))
 
     async def note_change(self, id: str) -> None:
         """Does at once what `refresh` would soon, for a name that this server has changed."""
-        copies = [copy for ref, copy in self._by_ref.items() if ref.startswith(id)]
-        stale = await asyncio.to_thread(self._stale, copies) if copies else []
-        del copies
-        await self._evict(stale)
+        if copies := [copy for ref, copy in self._by_ref.items() if ref.startswith(id)]:
+            await self._evict(await asyncio.to_thread(self._stale, copies))
+
+    @asynccontextmanager
+    async def _queued(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._settings.queue_seconds):
+                yield
+        except TimeoutError:
+            raise BusyError("other requests' named tensors have the device's memory") from None
 
     def _stale(self, copies: list[Copy]) -> list[str]:
-        """Returns the refs that are no longer a name's. The others learn who may now read them."""
+        """Returns the refs that are no longer a name's. The others learn who may now read them.
+
+        It empties the list, which would keep the memory of those that are evicted.
+        """
         stale = []
-        for copy in copies:
-            if record := self._folder.current(copy.record):
-                copy.record = record
-            else:
-                stale.append(copy.record.ref)
+        with self._comparing:
+            newest = self._folder.changes.newest_first(1)
+            for copy in copies:
+                if copy.compared_at == newest:
+                    continue
+                if record := self._folder.current(copy.record):
+                    copy.record, copy.compared_at = record, newest
+                else:
+                    stale.append(copy.record.ref)
         copies.clear()
         return stale
 
@@ -158,7 +168,7 @@ class Copies:
             if self.is_in_the_way(size, 0):
                 await self.make_room([self._by_ref[x] for x in wanted.keys() - absent], size, 0)
                 continue
-            self.nbytes, self._stamp = self.nbytes + size, None
+            self.nbytes += size
             for ref, record in absent.items():
                 copy = self._by_ref[ref] = Copy(record, record.type.nbytes)
                 copy.loading = asyncio.create_task(self._load(key, ref, copy))
@@ -172,7 +182,7 @@ class Copies:
         host = min(size, threads * PART_BYTES)
         try:
             async with self._loaders[key]:
-                with self._admission.enter(key) as claim:
+                with self._admission.enter_unchecked(key) as claim:
                     await claim.grow(Memory(host))
                     await claim.grow(Memory(host, size))
                     start = monotonic()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,10 +36,10 @@ def descriptor(path: Path | str, flags: int, folder: int | None = None) -> Itera
         os.close(opened)
 
 
-def entries_of(folder: Path) -> list[Path]:
-    """A folder that does not exist has none."""
+def entries_of(folder: Path, pattern: str) -> list[Path]:
+    """Returns those whose names match. The folder may hold others' files, which must stay."""
     try:
-        return list(folder.iterdir())
+        return [folder / name for name in os.listdir(folder) if re.fullmatch(pattern, name)]
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -6,8 +6,6 @@ the folder. Everything here blocks, so none of it may run on the event loop.
 """
 
 import errno
-import fcntl
-import os
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -22,22 +20,22 @@ from gradserve_core.errors import (
     quote,
 )
 from gradserve_service.logs import log
+from gradserve_service.named.changes import Changes, Usage
 from gradserve_service.named.contents import Contents
-from gradserve_service.named.files import descriptor, entries_of, sync_folder, write_synced
-from gradserve_service.named.records import Record, damaged, decode_record, id_of, title_of
+from gradserve_service.named.files import entries_of, sync_folder, write_synced
+from gradserve_service.named.records import ID, Record, damaged, decode_record, id_of, title_of
 
-RECORD = "record.json"
+RECORD, DISCARDED = "record.json", "gradserve-"
 
 
 class DataFolder:
-    def __init__(self, path: Path, has_one_owner: bool) -> None:
-        self.path, self._has_one_owner = path, has_one_owner
+    def __init__(self, path: Path, has_one_owner: bool, queue_seconds: float) -> None:
+        self.path, self._has_one_owner, self._queue_seconds = path, has_one_owner, queue_seconds
         self.uploads, self._tensors, self._trash = (
             path / name for name in ("uploads", "tensors", "trash")
         )
-        # These are all the records as they were at a stamp, by their ids. See `stamp`.
-        self._index: dict[str, Record] = {}
-        self._indexed_at: bytes | None = None
+        self.changes = Changes(path / "gradserve.lock")
+        self._usage = Usage(self.changes)
 
     def get(self, owner: str, name: str) -> Record:
         record = self._record(id_of(name), title_of(name))
@@ -50,7 +48,7 @@ class DataFolder:
         title = f"{field or 'the tensor'}, ref {quote(ref)}"
         record = self._record(ref.partition("-")[0], f"{title},")
         if record is None or not record.is_readable_by(owner):
-            why = "its name was deleted, or is private to another owner"
+            why = "its name was deleted, is private to another owner, or is on another server"
         elif record.ref != ref:
             why = "its name has other contents now, which client.get(name) gives"
         else:
@@ -59,20 +57,12 @@ class DataFolder:
 
     def current(self, record: Record) -> Record | None:
         """Returns the name's record as it is now, or None if its contents have changed."""
-        with suppress(GradserveError):
-            found = self._record(record.id, "")
-            return found if found and found.version == record.version else None
-        return None
+        found = self._readable(record.id)
+        return found if found and found.version == record.version else None
 
     def records(self) -> list[Record]:
         """Leaves out those that cannot be read, and logs them."""
-        found = []
-        for folder in entries_of(self._tensors):
-            try:
-                found.append(self._record(folder.name, "a tensor"))
-            except GradserveError as error:
-                log.error("unreadable record", extra={"cause": error.detail})
-        return [record for record in found if record]
+        return [record for id in self._ids() if (record := self._readable(id))]
 
     @contextmanager
     def contents(self, record: Record) -> Iterator[Contents]:
@@ -93,7 +83,7 @@ class DataFolder:
         with suppress(FileNotFoundError):
             return Contents(self._tensors / record.id, record)
         # The name may have changed and changed back. Under the lock its files stand still.
-        with self._locked():
+        with self.changes.locked(self._queue_seconds):
             if self.current(record):
                 return Contents(self._tensors / record.id, record)
         raise UnknownRefError(f"{title_of(record.name)} was replaced or deleted; get it again")
@@ -119,98 +109,79 @@ class DataFolder:
             with suppress(DamagedTensorError):
                 self.get(owner, name)
             self.owned(owner, name)
-            self.discard(self._tensors / (id := id_of(name)))
-            self._index.pop(id, None)
+            with self.changes.noting(id := id_of(name)):
+                self.discard(self._tensors / id)
             sync_folder(self._tensors)
 
-    def stamp(self) -> bytes:
-        """Returns bytes that change whenever any server changes the folder."""
-        with suppress(FileNotFoundError):
-            return (self.path / "lock").read_bytes()
-        return b""
-
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Keeps all other threads and servers from changing the folder during the block."""
+    def changing(self, seconds: float | None = None) -> Iterator[None]:
+        """Holds the lock for the block. It waits for `seconds`, or else for `queue_seconds`."""
         for folder in (self.path, self.uploads, self._tensors, self._trash):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
-            with self._locked() as lock:
-                if self.stamp() != self._indexed_at:
-                    self._indexed_at = None
-                # The stamp changes first too, in case this process is killed halfway.
-                _restamp(lock)
-                try:
-                    yield
-                except OSError:
-                    self._indexed_at = None
-                    raise
-                finally:
-                    stamp = _restamp(lock)
-                    self._indexed_at = self._indexed_at and stamp
+            with self.changes.locked(self._queue_seconds if seconds is None else seconds):
+                yield
         finally:
             # Deleting a large file takes seconds, so it is done without the lock.
-            for path in entries_of(self._trash):
+            for path in entries_of(self._trash, f"{DISCARDED}{ID}"):
                 # Another thread or server may be deleting it too.
                 with suppress(OSError):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     # The following methods must be called in a `changing` block.
 
-    def records_of(self, owner: str) -> list[Record]:
-        if self._indexed_at is None:
-            self._index = {record.id: record for record in self.records()}
-            self._indexed_at = self.stamp()
-        return [record for record in self._index.values() if record.owner == owner]
+    def usage_of(self, owner: str) -> tuple[int, int]:
+        """Returns the number of the owner's names, and their bytes."""
+        self._usage.update(self._ids, self._readable)
+        return self._usage.names[owner], self._usage.bytes[owner]
 
     def install(self, record: Record, upload: Path) -> None:
         """Gives the name this record, and any contents that are in the upload's folder."""
+        # A new name's folder appears whole, so a folder without a record is always a damaged one.
+        is_new = not (home := self._tensors / record.id).exists()
+        (folder := upload / "whole" if is_new else home).mkdir(exist_ok=True)
         write_synced(draft := upload / f"{RECORD}.new", record.encoded())
-        (folder := self._tensors / record.id).mkdir(exist_ok=True)
         for path in upload.glob(f"{record.version}.*"):
             path.replace(folder / path.name)
         sync_folder(folder)
-        draft.replace(folder / RECORD)
-        self._index[record.id] = record
-        sync_folder(folder)
+        with self.changes.noting(record.id):
+            draft.replace(folder / RECORD)
+            sync_folder(folder)
+            if is_new:
+                folder.rename(home)
         sync_folder(self._tensors)
 
     def tidy(self, id: str) -> None:
-        """Discards the files in a name's folder that its record does not name."""
-        try:
-            record = self._record(id, "")
-        except GradserveError:
-            # Without a record that can be read, any of the files may be the right one.
-            return
-        if record is None:
-            self.discard(self._tensors / id)
-            return
-        for path in entries_of(self._tensors / id):
-            if path.name != RECORD and path.stem != record.version:
-                self.discard(path)
+        """Discards the contents in a name's folder that its record does not name."""
+        # Without a record that can be read, any of the files may be the right one.
+        if record := self._readable(id):
+            for path in entries_of(self._tensors / id, rf"{ID}\.(npy|sha256)"):
+                if path.stem != record.version:
+                    self.discard(path)
 
     def discard(self, path: Path) -> None:
         """Takes a file or a folder away at once. It is deleted when the `changing` block ends."""
         with suppress(FileNotFoundError):
-            path.rename(self._trash / secrets.token_hex(16))
+            path.rename(self._trash / f"{DISCARDED}{secrets.token_hex(16)}")
 
-    def _record(self, id: str, title: str) -> Record | None:
+    def _ids(self) -> list[str]:
+        return [path.name for path in entries_of(self._tensors, ID)]
+
+    def _readable(self, id: str) -> Record | None:
         try:
-            return decode_record((self._tensors / id / RECORD).read_bytes(), id, title)
-        except (FileNotFoundError, NotADirectoryError):
+            return self._record(id, "a tensor")
+        except GradserveError as error:
+            log.error("unreadable record", extra={"cause": error.detail})
             return None
 
-    @contextmanager
-    def _locked(self) -> Iterator[int]:
-        # Each use opens the file anew, so that the lock holds among threads as among processes.
-        with descriptor(self.path / "lock", os.O_RDWR | os.O_CREAT) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield lock
-
-
-def _restamp(lock: int) -> bytes:
-    os.pwrite(lock, stamp := secrets.token_hex(16).encode(), 0)
-    return stamp
+    def _record(self, id: str, title: str) -> Record | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return decode_record((self._tensors / id / RECORD).read_bytes(), id, title)
+        # The name may also have been put just now, and then counts as put after this look.
+        names = [path.name for path in entries_of(self._tensors / id, ".*")]
+        if names and RECORD not in names:
+            raise damaged(title, id, "its record is missing")
+        return None
 
 
 def _unknown_name(name: str) -> UnknownRefError:

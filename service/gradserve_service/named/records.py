@@ -11,14 +11,16 @@ from gradserve_core.errors import DamagedTensorError, GradserveError, quote
 
 FORMAT = 1
 ID_LENGTH = 32
+ID = f"[0-9a-f]{{{ID_LENGTH}}}"
 # A named tensor's ref is the id of its name, and then the version of its contents.
-_REF = re.compile(rf"[0-9a-f]{{{ID_LENGTH}}}-[0-9a-f]{{{ID_LENGTH}}}")
+_REF = re.compile(f"{ID}-{ID}")
 
 
 class Record(msgspec.Struct, frozen=True):
     """`checksum` is the SHA-256 of the file that lists each part's SHA-256.
 
     `version` is a hash of the name, the type and that checksum, so it stands for the contents.
+    `seal` is a hash of the version, the owner and `shared`, so that damage to any field shows.
     """
 
     format: int
@@ -29,11 +31,17 @@ class Record(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
     checksum: str
     version: str
+    seal: str
 
     @classmethod
     def of(cls, name: str, owner: str, shared: bool, type: TensorType, checksums: bytes) -> Self:
         contents = NAMES[type.dtype], type.shape, sha256(checksums).hexdigest()
-        return cls(FORMAT, name, owner, shared, *contents, _version(name, *contents))
+        return cls(FORMAT, name, owner, shared, *contents, "", "").with_hashes()
+
+    def with_hashes(self) -> Self:
+        version = _hash(self.name, self.dtype, ",".join(map(str, self.shape)), self.checksum)
+        seal = _hash(version, self.owner, "true" if self.shared else "false")
+        return msgspec.structs.replace(self, version=version, seal=seal)
 
     @property
     def id(self) -> str:
@@ -80,8 +88,7 @@ def decode_record(data: bytes, id: str, title: str) -> Record:
         record = msgspec.json.decode(data, type=Record)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise damaged(title, id, "its record cannot be read") from error
-    version = _version(record.name, record.dtype, record.shape, record.checksum)
-    if (record.id, record.version) != (id, version):
+    if record.id != id or record != record.with_hashes():
         raise damaged(title, id, "its record has been changed")
     return record
 
@@ -97,13 +104,12 @@ def title_of(name: str) -> str:
 
 def id_of(name: str) -> str:
     """A name's folder is called by this hash, so that no name is ever used as a path."""
-    return sha256(name.encode()).hexdigest()[:ID_LENGTH]
+    return _hash(name)
 
 
 def is_named(ref: str) -> bool:
     return len(ref) > ID_LENGTH and _REF.fullmatch(ref) is not None
 
 
-def _version(name: str, dtype: str, shape: tuple[int, ...], checksum: str) -> str:
-    lines = [name, dtype, ",".join(map(str, shape)), checksum]
+def _hash(*lines: str) -> str:
     return sha256("\n".join(lines).encode()).hexdigest()[:ID_LENGTH]

@@ -29,7 +29,9 @@ class NamedTensors:
     ) -> None:
         # Each key's owner is at the key's number.
         self.owners = owners_of(settings)
-        self.folder = DataFolder(data_path(settings), len(set(self.owners[1:])) <= 1)
+        self.folder = DataFolder(
+            data_path(settings), len(set(self.owners[1:])) <= 1, settings.queue_seconds
+        )
         self.uploads = Uploads(settings, self.folder)
         self.copies = Copies(settings, self.folder, device, pool, admission, store)
         details = {"folder": str(self.folder.path), "owners": self.owners[1:] or self.owners}

@@ -7,6 +7,7 @@ repeated resumes it, and any server that shares the data folder can take any par
 import errno
 import fcntl
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from time import time
 import numpy as np
 
 from gradserve_core.errors import (
+    BusyError,
     DamagedTensorError,
     GradserveError,
     InvalidArgumentError,
@@ -26,10 +28,12 @@ from gradserve_service.config.settings import Settings
 from gradserve_service.named.contents import CHECKSUMS, DATA, HEADER_BYTES, has_checksum, header_of
 from gradserve_service.named.files import DISK_ADVICE, descriptor, entries_of, write_synced
 from gradserve_service.named.folder import RECORD, DataFolder
-from gradserve_service.named.records import Record, decode_record, title_of
+from gradserve_service.named.records import ID, Record, decode_record, title_of
 
 # This many threads check a stored tensor that a put says it already has.
 CHECKING_THREADS = 4
+# An upload that has been idle this long makes way for other contents under the same name.
+SUPERSEDED_SECONDS = 2
 
 
 class Uploads:
@@ -40,21 +44,21 @@ class Uploads:
 
     def start(self) -> None:
         """Drops every upload if no other server uses the folder, since a crash has left them."""
-        with self._folder.changing():
-            # Each server holds a shared lock on this file for as long as it runs.
-            present = os.open(self._folder.path / "servers", os.O_RDWR | os.O_CREAT, 0o666)
-            with suppress(BlockingIOError):
+        self._folder.path.mkdir(0o700, parents=True, exist_ok=True)
+        # Each server holds a shared lock on this file for as long as it runs.
+        present = os.open(self._folder.path / "gradserve.servers", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            # During a backup the uploads are left to expire.
+            with suppress(BlockingIOError, BusyError):
                 fcntl.flock(present, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for path in entries_of(self._folder.uploads):
-                    self._drop(path)
+                self._drop_all(self._paths())
+        finally:
             fcntl.flock(present, fcntl.LOCK_SH)
 
     def expire(self) -> None:
-        seconds = self._settings.ttl_seconds
-        if old := [path for path in entries_of(self._folder.uploads) if _is_idle(path, seconds)]:
-            with self._folder.changing():
-                for path in old:
-                    self._drop(path)
+        if old := [path for path in self._paths() if _is_idle(path, self._settings.ttl_seconds)]:
+            with suppress(BusyError):
+                self._drop_all(old)
 
     def check(self, record: Record) -> None:
         """Raises what `put` would for any contents of this type. The record has no checksum yet."""
@@ -128,39 +132,49 @@ class Uploads:
         return False
 
     def _check_room(self, record: Record, old: Record | None) -> None:
-        """The owner's uploads that have stalled are dropped, if they are in the way."""
+        """The owner's uploads are dropped if they are in the way, and have stalled."""
         try:
             self._check_limits(record, old)
         except StoreFullError:
-            for path in self._begun(record.owner):
-                if _is_idle(path, self._settings.stall_seconds):
+            for path, begun in self._begun(record.owner).items():
+                is_superseded = begun.name == record.name and _is_idle(path, SUPERSEDED_SECONDS)
+                if is_superseded or _is_idle(path, self._settings.stall_seconds):
                     self._drop(path)
             self._check_limits(record, old)
 
     def _check_limits(self, record: Record, old: Record | None) -> None:
         settings, size = self._settings, record.type.nbytes
         # The contents that are replaced stay until the new ones are whole, but do not count.
-        others = [x for x in self._folder.records_of(record.owner) if x.name != record.name]
+        others, stored = self._folder.usage_of(record.owner)
+        if old:
+            others, stored = others - 1, stored - old.type.nbytes
         begun = self._begun(record.owner).values()
-        stored, coming = (sum(x.type.nbytes for x in group) for group in (others, begun))
+        coming = sum(each.type.nbytes for each in begun)
         if stored + coming + size > settings.max_key_disk_bytes:
             fault = f"would pass max_key_disk_bytes, {settings.max_key_disk_bytes:,}"
-        elif not old and len(others) + len(begun) >= settings.max_key_names:
+        elif not old and others + len(begun) >= settings.max_key_names:
             fault = f"would pass max_key_names, {settings.max_key_names:,}"
         elif size > (free := shutil.disk_usage(self._folder.path).free):
             fault = f"does not fit the {free:,} that are free on the server's disk"
         else:
             return
         detail = f"{title_of(record.name)}, of {size:,} bytes, {fault}. This key has {stored:,} "
-        detail += f"bytes under {len(others):,} other names"
+        detail += f"bytes under {others:,} other names"
         if begun:
             detail += f", and {coming:,} in uploads, which make way once they have stalled for "
             detail += f"{settings.stall_seconds:g} seconds"
         raise StoreFullError(f"{detail}; {DISK_ADVICE}")
 
     def _begun(self, owner: str) -> dict[Path, Record]:
-        paths = [x for x in entries_of(self._folder.uploads) if x.name.partition(".")[2] == owner]
-        return {path: record for path in paths if (record := _read(path))}
+        return {path: record for path in self._paths(re.escape(owner)) if (record := _read(path))}
+
+    def _paths(self, owner: str = ".+") -> list[Path]:
+        return entries_of(self._folder.uploads, rf"{ID}-{ID}\.{owner}")
+
+    def _drop_all(self, paths: list[Path]) -> None:
+        with self._folder.changing(seconds=0):
+            for path in paths:
+                self._drop(path)
 
     def _drop(self, path: Path) -> None:
         """A put that was cut off may have left files in the name's folder too."""
