@@ -31,9 +31,10 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_data_at_home(tmp_path_factory):
-    """Keeps a server that a test starts with no --data-dir out of the user's own folder."""
+    """Keeps the tests' named tensors and compiled programs out of the user's own folders."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("GRADSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -1,66 +1,39 @@
-"""Brings gradserve's gradients to JAX, as custom VJPs."""
+"""Brings gradserve's derivatives to JAX, as one primitive whose rules bind it to other calls."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from gradserve import registry
-from gradserve.adapters.backward import backward
-from gradserve.adapters.forward import Framework
-from gradserve.adapters.graphs import Argument
+from gradserve.adapters.calls import Call, Context, Description, picked, places_of, spread
+from gradserve.adapters.framework import Framework
 from gradserve.adapters.offload import OffloadBase
-from gradserve.adapters.op_spec import SECOND_DERIVATIVE, OpSpec
-from gradserve.handles import Handle
-from gradserve_core.dtypes import Shape, widest
+from gradserve.clients import Client
+from gradserve_core.dtypes import (
+    NAMES,
+    DType,
+    TensorType,
+    has_gradient,
+    unsupported_dtype,
+    widest,
+)
 
 __all__ = ["Offload"]
 
 
-class Offload(OffloadBase):
-    __doc__ = OffloadBase.__doc__
-    _no_axes_mean_all = False
-
-    def _dtype_name(self, value: Any) -> str:
-        return str(value.dtype.name) if isinstance(value, jax.Array) else ""
-
-    def _tensor(self, x: Any) -> Any:
-        return jnp.asarray(x)
-
-    def _described(self, argument: Any, keyword: str) -> Argument:
-        # jit and grad make 0-d arrays of Python's numbers, which never change in place.
-        return super()._described(argument, keyword)._replace(is_array=False)
-
-    def _with_weak_types_resolved(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """Casts the weak floats that jit makes of Python numbers, so that they widen no tensor."""
-        floats = [
-            a for a in arguments if isinstance(a, jax.Array | Handle) and a.dtype.kind in "fV"
-        ]
-        strong = [a.dtype for a in floats if not getattr(a, "weak_type", False)]
-        dtype = jax.dtypes.canonicalize_dtype(widest(strong))
-        return [
-            a.astype(dtype) if getattr(a, "weak_type", False) and a.dtype.kind == "f" else a
-            for a in arguments
-        ]
-
-    def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
-        rules = _CustomVjp(spec, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs])
-        differentiable = jax.custom_vjp(rules.forward)
-        differentiable.defvjp(rules.forward_and_save, rules.backward, symbolic_zeros=True)
-        outputs: Sequence[Any] = differentiable(*inputs)
-        return outputs
-
-    def _cast_like(self, x: Any, value: Any) -> Any:
-        return jnp.asarray(value, jnp.result_type(x))
-
-
 class _Jax(Framework):
-    def reduce(self, op: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
-        return getattr(jax.nn if op == "logsumexp" else jnp, op)(x, tuple(axes), keepdims=keepdim)
+    index_dtype = np.dtype(np.int32)
+
+    def reduce(self, name: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
+        function = getattr(jnp, name, None) or getattr(jax.nn, name)
+        return function(x, tuple(axes), keepdims=keepdim)
 
     def norm(self, x: Any, order: float, axes: Sequence[int], keepdim: bool) -> Any:
         return jnp.linalg.vector_norm(x, axis=tuple(axes), keepdims=keepdim, ord=order)
@@ -81,89 +54,140 @@ class _Jax(Framework):
         np.broadcast_to(False, x.shape)[index]
         return x.at[index].set(value)
 
+    def held_as(self, dtype: DType) -> DType:
+        held: DType = jax.dtypes.canonicalize_dtype(dtype)
+        return held
 
-class _CustomVjp:
-    """The forward and backward rules of one offloaded op.
-
-    A compiled program holds this through its callbacks, which keeps the client and the graph alive.
-    """
-
-    def __init__(self, spec: OpSpec, inputs: Sequence[Any]) -> None:
-        self._spec, self._inputs = spec, inputs
-        self._engine = registry.find(spec.engine)
-        self._function = registry.find(spec.graph) if spec.graph else None
-
-    def forward(self, *inputs: Any) -> list[Any]:
-        if self._function is None:
-            return _Jax().forward(self._spec, inputs)
-        dtype = jax.dtypes.canonicalize_dtype(self._function.dtype)
-        return self._call_outside_jax(
-            self._run_forward, [jax.ShapeDtypeStruct(self._function.shape, dtype)], *inputs
-        )
-
-    def forward_and_save(self, *primals: Any) -> tuple[list[Any], Any]:
-        inputs = [each.value for each in primals]
-        outputs = self.forward(*inputs)
-        saved = inputs if self._spec.reads_inputs else outputs[1:]
-        # Which inputs need gradients is saved in the tree's structure, since leaves are traced.
-        return outputs, (saved, [() if each.perturbed else None for each in primals])
-
-    def backward(self, residuals: Any, out_grads: list[Any]) -> tuple[Any, ...]:
-        (saved, marks), out_grad = residuals, out_grads[0]
-        pairs = zip(marks, self._inputs, strict=True)
-        wanted = [mark is not None and jnp.issubdtype(x.dtype, jnp.inexact) for mark, x in pairs]
-        if isinstance(out_grad, jax.custom_derivatives.SymbolicZero) or not any(wanted):
-            return (None,) * len(wanted)
-        results = [x for x, is_wanted in zip(self._inputs, wanted, strict=True) if is_wanted]
-        # JAX's cotangents are the conjugates of the server's gradients.
-        grads = self._call_outside_jax(
-            partial(self._run_backward, wanted), results, *saved, out_grad.conj()
-        )
-        conjugates = (grad.conj() for grad in grads)
-        return tuple(next(conjugates) if is_wanted else None for is_wanted in wanted)
-
-    def _run_forward(self, batch: Shape, *tensors: Any) -> list[Any]:
-        assert self._function is not None
-        return [self._function.forward(self._engine, tensors, batch)]
-
-    def _run_backward(self, wanted: list[bool], batch: Shape, *tensors: Any) -> list[Any]:
-        shapes = [each.shape for each in self._inputs]
-        return backward(self._spec, shapes, tensors[:-1], tensors[-1], wanted, batch)
-
-    def _call_outside_jax(
-        self, run: Callable[..., list[Any]], results: list[Any], *arrays: Any
-    ) -> list[Any]:
-        """Calls `run` on concrete arrays, through a callback if JAX is tracing.
-
-        Under vmap every array gets the batch's axes in front, so that it is still one call.
-        """
-        rank = arrays[0].ndim
-
-        def compute(*tensors: Any) -> list[Any]:
-            found = run(tuple(tensors[0].shape[: tensors[0].ndim - rank]), *tensors)
-            return [a.astype(b.dtype, copy=False) for a, b in zip(found, results, strict=True)]
-
-        stays_on_gpu = self._spec.engine == registry.IN_PROCESS and jax.default_backend() == "gpu"
-        # Concrete arrays skip the callback, since JAX would compile and keep a program for each.
-        if not any(isinstance(each, jax.core.Tracer) for each in arrays):
-            return list(
-                map(jnp.asarray, compute(*(arrays if stays_on_gpu else map(np.asarray, arrays))))
-            )
-        if stays_on_gpu:
-            on_gpu = import_module("gradserve_kernels.foreign").as_buffer_callback(compute)
-            buffers = import_module("jax.experimental.buffer_callback")
-            callback = buffers.buffer_callback(on_gpu, results, vmap_method="broadcast_all")
-        else:
-            callback = partial(
-                jax.pure_callback,
-                lambda *tensors: compute(*map(np.asarray, tensors)),
-                results,
-                vmap_method="broadcast_all",
-            )
-        first_order_only = jax.custom_jvp(lambda *given: callback(*given))
-        first_order_only.defjvp(_refuse_second_derivative)
-        return list(first_order_only(*arrays))
+    def opened(self, node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+        items, structure = jax.tree.flatten(node, lambda each: each is not node)
+        return None if jax.tree_util.treedef_is_leaf(structure) else (items, structure.unflatten)
 
 
-def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
-    raise NotImplementedError(SECOND_DERIVATIVE)
+_JAX = _Jax()
+
+
+class Offload(OffloadBase):
+    __doc__ = OffloadBase.__doc__
+    _framework = _JAX
+    _no_axes_mean_all = False
+    # jit and grad make 0-d arrays of Python's numbers.
+    _has_0d_arrays = False
+
+    def _dtype_name(self, value: Any) -> str:
+        return str(value.dtype.name) if isinstance(value, jax.Array) else ""
+
+    def _tensor(self, x: Any) -> Any:
+        return jnp.asarray(x)
+
+    def _is_compiling(self) -> bool:
+        # Under jit even a sum of constants is traced, and under grad or vmap alone it is not.
+        return isinstance(jnp.add(0, 0), jax.core.Tracer)
+
+    def _with_weak_types_resolved(self, leaves: list[Any]) -> list[Any]:
+        """Casts the weak floats that jit makes of Python numbers, so that they widen no tensor."""
+        floats = [each for each in leaves if each.dtype.kind in "fV"]
+        strong = [each.dtype for each in floats if not getattr(each, "weak_type", False)]
+        dtype = jax.dtypes.canonicalize_dtype(widest(strong))
+        return [
+            x.astype(dtype) if getattr(x, "weak_type", False) and x.dtype.kind == "f" else x
+            for x in leaves
+        ]
+
+    def _apply(self, described: Description, *inputs: Any) -> Sequence[Any]:
+        for each in inputs:
+            if each.dtype not in NAMES:
+                raise unsupported_dtype("a tensor", each.dtype.name)
+        types = tuple(TensorType(each.shape, each.dtype) for each in inputs)
+        return _bind(*described.resolved(_JAX, registry.find(self._engine), types), inputs)
+
+    def _cast(self, x: Any, dtype: Any) -> Any:
+        return x.astype(dtype)
+
+    def _cast_like(self, x: Any, value: Any) -> Any:
+        return jnp.asarray(value, jnp.result_type(x))
+
+
+def _bind(call: Call, context: Context, inputs: Sequence[Any]) -> Sequence[Any]:
+    """A compiled program holds the context, which keeps the client and the constants alive."""
+    outputs: Sequence[Any] = _CALL.bind(*inputs, call=call, context=context)
+    return outputs
+
+
+def _eagerly(*inputs: Any, call: Call, context: Context) -> Sequence[Any]:
+    arrays = [jnp.asarray(each) for each in inputs]
+    if call.is_native:
+        return call.forward(_JAX, arrays)
+    is_on_gpu = all(device.platform == "gpu" for device in arrays[0].devices())
+    if not is_on_gpu or isinstance(context.engine, Client):
+        arrays = list(map(np.asarray, arrays))
+    return list(map(jnp.asarray, call.compute(context, arrays)))
+
+
+def _in_a_program(is_on_gpu: bool, *inputs: Any, call: Call, context: Context) -> Sequence[Any]:
+    if call.is_native:
+        return call.forward(_JAX, inputs)
+    results = [jax.ShapeDtypeStruct(*each) for each in call.outputs]
+    if is_on_gpu and not isinstance(context.engine, Client):
+        foreign = import_module("gradserve_kernels.foreign")
+        on_gpu = foreign.as_buffer_callback(partial(call.compute, context))
+        buffers = import_module("jax.experimental.buffer_callback")
+        return list(buffers.buffer_callback(on_gpu, results)(*inputs))
+
+    def on_host(*arrays: Any) -> list[Any]:
+        return list(call.compute(context, list(map(np.asarray, arrays))))
+
+    return list(jax.pure_callback(on_host, results, *inputs))
+
+
+def _jvp(
+    inputs: Sequence[Any], tangents: Sequence[Any], *, call: Call, context: Context
+) -> tuple[Sequence[Any], list[Any]]:
+    pairs = zip(tangents, call.inputs, strict=True)
+    moving = places_of([type(t) is not ad.Zero and has_gradient(x.dtype) for t, x in pairs])
+    found, given = _bind(call.with_slopes(moving), context, inputs), picked(tangents, moving)
+    outputs, slopes = found[: len(call.outputs)], found[len(call.outputs) :]
+    pushed = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in outputs]
+    if slopes:
+        # JAX differentiates this sum itself, so the loss's backward needs no request.
+        terms = [jnp.sum((a.conj() * b).real) for a, b in zip(slopes, given, strict=True)]
+        pushed[0] = sum(terms[1:], terms[0]).astype(outputs[0].dtype)
+    if moving and (rest := call.varying[bool(slopes) :]):
+        linear = _bind(call.jvp(moving, rest), context, [*call.saved(inputs, outputs), *given])
+        for place, tangent in zip(rest, linear, strict=True):
+            pushed[place] = tangent
+    return outputs, pushed
+
+
+def _transposed(seeds: Sequence[Any], *inputs: Any, call: Call, context: Context) -> list[Any]:
+    linear = places_of([ad.is_undefined_primal(each) for each in inputs])
+    if not (seeded := places_of([type(each) is not ad.Zero for each in seeds])):
+        return [None] * len(inputs)
+    known = [each for each in inputs if not ad.is_undefined_primal(each)]
+    # JAX's cotangents are the conjugates of gradserve's gradients.
+    given = [*known, *map(jnp.conj, picked(seeds, seeded))]
+    gradients = _bind(call.transposed(linear, seeded), context, given)
+    return spread(list(map(jnp.conj, gradients)), linear, len(inputs))
+
+
+def _batched(
+    inputs: Sequence[Any], axes: Sequence[int | None], *, call: Call, context: Context
+) -> tuple[Sequence[Any], list[int]]:
+    mapped, moved = places_of(axes), list(inputs)
+    size = inputs[mapped[0]].shape[axes[mapped[0]]]
+    for place, (x, axis) in enumerate(zip(inputs, axes, strict=True)):
+        if axis is not None:
+            moved[place] = jnp.moveaxis(x, axis, 0)
+        elif call.is_native:
+            moved[place] = jnp.broadcast_to(x, (size, *x.shape))
+    return _bind(call.vmap(mapped, size), context, moved), [0] * len(call.outputs)
+
+
+_CALL = Primitive("gradserve")
+_CALL.multiple_results = True
+_CALL.def_impl(_eagerly)
+_CALL.def_abstract_eval(lambda *x, call, context: [jax.core.ShapedArray(*t) for t in call.outputs])
+mlir.register_lowering(_CALL, mlir.lower_fun(partial(_in_a_program, False)))
+mlir.register_lowering(_CALL, mlir.lower_fun(partial(_in_a_program, True)), platform="cuda")
+ad.primitive_jvps[_CALL] = _jvp
+ad.primitive_transposes[_CALL] = _transposed
+batching.primitive_batchers[_CALL] = _batched

@@ -1,20 +1,29 @@
-"""Brings gradserve's gradients to Paddle's eager mode."""
+"""Brings gradserve's derivatives to Paddle's eager mode."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import paddle
 
 from gradserve import registry
-from gradserve.adapters.backward import backward
-from gradserve.adapters.forward import Framework
+from gradserve.adapters.calls import Call, Context, Description, picked, places_of, spread
+from gradserve.adapters.formulas import Places
+from gradserve.adapters.framework import Framework
 from gradserve.adapters.offload import OffloadBase
-from gradserve.adapters.op_spec import SECOND_DERIVATIVE, OpSpec
-from gradserve_core.dtypes import BFLOAT16, NAMES, DType, has_gradient, unsupported_dtype
+from gradserve.clients import Client
+from gradserve_core.dtypes import (
+    BFLOAT16,
+    NAMES,
+    DType,
+    TensorType,
+    has_gradient,
+    unsupported_dtype,
+)
 
 __all__ = ["Offload"]
 
+_ONLY_EAGER = "gradserve works only in Paddle's eager mode, and not in a static graph"
 # Of the unsigned integers, Paddle computes only with uint8.
 _NUMPY_DTYPES = {
     getattr(paddle, name): dtype
@@ -23,27 +32,9 @@ _NUMPY_DTYPES = {
 }
 
 
-class Offload(OffloadBase):
-    __doc__ = OffloadBase.__doc__
-
-    def _dtype_name(self, value: Any) -> str:
-        return str(value.dtype).removeprefix("paddle.") if isinstance(value, paddle.Tensor) else ""
-
-    def _apply(self, spec: OpSpec, *inputs: Any) -> Sequence[Any]:
-        if not paddle.in_dynamic_mode():
-            raise NotImplementedError("gradserve works only in Paddle's eager mode")
-        outputs: Sequence[Any] = _Offloaded.apply(_OpRunner(spec, inputs), *inputs)
-        return outputs
-
-    def _cast_like(self, x: Any, value: Any) -> Any:
-        if isinstance(value, paddle.Tensor):
-            return value.astype(x.dtype)
-        return _imported(np.array(value, _numpy_dtype(x)), x.place)
-
-
 class _Paddle(Framework):
-    def reduce(self, op: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
-        return getattr(paddle, op)(x, list(axes), keepdim=keepdim)
+    def reduce(self, name: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
+        return getattr(paddle, name)(x, list(axes), keepdim=keepdim)
 
     def norm(self, x: Any, order: float, axes: Sequence[int], keepdim: bool) -> Any:
         return paddle.linalg.vector_norm(
@@ -65,73 +56,97 @@ class _Paddle(Framework):
         return result
 
 
-class _OpRunner:
-    """Runs one offloaded op's forward and backward, and keeps its client and graph alive."""
-
-    def __init__(self, spec: OpSpec, inputs: Sequence[Any]) -> None:
-        self.spec, self._engine = spec, registry.find(spec.engine)
-        self._function = registry.find(spec.graph) if spec.graph else None
-        self._shapes = [tuple(x.shape) for x in inputs]
-        self.wanted = [not x.stop_gradient and has_gradient(_numpy_dtype(x)) for x in inputs]
-        self._places = [x.place for x, wanted in zip(inputs, self.wanted, strict=True) if wanted]
-
-    def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        if self._function is not None:
-            out = self._function.forward(self._engine, list(map(self._exported, inputs)))
-            return [_imported(out, inputs[0].place)]
-        # Paddle's CPU kernels mostly lack the 16-bit floats.
-        if (dtype := inputs[0].dtype) not in (paddle.float16, paddle.bfloat16):
-            return _Paddle().forward(self.spec, inputs)
-        out, *indices = _Paddle().forward(self.spec, [x.astype("float32") for x in inputs])
-        return [out.astype(dtype), *indices]
-
-    def backward(self, tensors: Sequence[Any]) -> list[Any]:
-        *saved, out_grad = map(self._exported, tensors)
-        grads = backward(self.spec, self._shapes, saved, out_grad, self.wanted)
-        return list(map(_imported, grads, self._places))
-
-    def _exported(self, tensor: Any) -> Any:
-        """Converts a tensor for the engine. The in-process kernels take a CUDA tensor as it is.
-
-        Paddle gives bfloat16 to NumPy as uint16, so the array is viewed in its true dtype.
-        """
-        if tensor.place.is_gpu_place() and self.spec.engine == registry.IN_PROCESS:
-            return tensor
-        return tensor.numpy().view(_numpy_dtype(tensor))
+_PADDLE = _Paddle()
 
 
-class _Offloaded(paddle.autograd.PyLayer):  # type: ignore[misc]
+class Offload(OffloadBase):
+    __doc__ = OffloadBase.__doc__
+    _framework = _PADDLE
+
+    def _dtype_name(self, value: Any) -> str:
+        if isinstance(value, paddle.pir.Value):
+            raise NotImplementedError(_ONLY_EAGER)
+        return str(value.dtype).removeprefix("paddle.") if isinstance(value, paddle.Tensor) else ""
+
+    def _apply(self, described: Description, *inputs: Any) -> Sequence[Any]:
+        if not paddle.in_dynamic_mode():
+            raise NotImplementedError(_ONLY_EAGER)
+        types = tuple(TensorType(tuple(x.shape), _numpy_dtype(x)) for x in inputs)
+        call, context = described.resolved(_PADDLE, registry.find(self._engine), types)
+        sloped = call.with_slopes(_needing_gradients(inputs) if paddle.is_grad_enabled() else ())
+        outputs: Sequence[Any] = _Call.apply(sloped, context, *inputs)
+        return outputs[: len(call.outputs)]
+
+    def _cast(self, x: Any, dtype: Any) -> Any:
+        return x.astype(dtype)
+
+    def _cast_like(self, x: Any, value: Any) -> Any:
+        if isinstance(value, paddle.Tensor):
+            return value.astype(x.dtype)
+        return _imported(np.array(value, _numpy_dtype(x)), x.place)
+
+
+class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Its backward applies this layer to another call, so that derivatives nest to any order."""
+
     @staticmethod
-    def forward(ctx: Any, runner: _OpRunner, *inputs: Any) -> list[Any]:
-        ctx.runner, outputs = runner, runner.forward(inputs)
-        saved = inputs if runner.spec.reads_inputs else outputs[1:]
-        ctx.save_for_backward(*saved)
+    def forward(ctx: Any, call: Call, context: Context, *inputs: Any) -> list[Any]:
+        ctx.call, ctx.context, outputs = call, context, _run(call, context, inputs)
+        ctx.wanted, ctx.homes = _needing_gradients(inputs), [(x.place, x.dtype) for x in inputs]
+        ctx.save_for_backward(*(saved := call.saved(inputs, outputs)))
         ctx.versions = [each.inplace_version for each in saved]
-        ctx.mark_non_differentiable(*outputs[1:])
+        count = len(outputs) - len(call.sloped)
+        ctx.slopes = [each.detach() for each in outputs[count:]]
+        constant = [x for n, x in enumerate(outputs) if n >= count or n not in call.varying]
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Any, *others: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
+        call, wanted, saved, seeded = ctx.call, ctx.wanted, ctx.saved_tensor(), places_of(seeds)
         # Paddle detects in-place changes for its own ops, but not for a PyLayer.
-        if [each.inplace_version for each in ctx.saved_tensor()] != ctx.versions:
+        if [each.inplace_version for each in saved] != ctx.versions:
             raise RuntimeError("a tensor that this gradient needs was changed in place")
-        grads = iter(_Gradient.apply(ctx.runner, *ctx.saved_tensor(), out_grad))
-        return tuple(next(grads) if is_wanted else None for is_wanted in ctx.runner.wanted)
+        if call.sloped and seeded == (0,) and not paddle.is_grad_enabled():
+            gradients = [seeds[0].astype(each.dtype) * each for each in ctx.slopes]
+        else:
+            given = [*saved, *picked(seeds, seeded)]
+            gradients = _Call.apply(call.vjp(wanted, seeded), ctx.context, *given)
+        pairs = zip(gradients, picked(ctx.homes, wanted), strict=True)
+        moved = [_moved(each, *home) for each, home in pairs]
+        return tuple(spread(moved, wanted, len(ctx.homes)))
 
 
-class _Gradient(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Runs the backward as a layer, so that a second derivative raises an error.
+def _run(call: Call, context: Context, inputs: Sequence[Any]) -> list[Any]:
+    if not call.is_native:
+        place = next((x.place for x in inputs if x.place.is_gpu_place()), inputs[0].place)
+        arrays = [_exported(each, context) for each in inputs]
+        return [_imported(each, place) for each in call.compute(context, arrays)]
+    # Paddle's CPU kernels mostly lack the 16-bit floats.
+    if (dtype := inputs[0].dtype) not in (paddle.float16, paddle.bfloat16):
+        return list(call.forward(_PADDLE, inputs))
+    out, *indices = call.forward(_PADDLE, [x.astype("float32") for x in inputs])
+    return [out.astype(dtype), *indices]
 
-    Otherwise Paddle would take the gradient for a constant.
+
+def _needing_gradients(inputs: Sequence[Any]) -> Places:
+    return places_of([not x.stop_gradient and has_gradient(_numpy_dtype(x)) for x in inputs])
+
+
+def _moved(tensor: Any, place: Any, dtype: Any) -> Any:
+    tensor = tensor if tensor.dtype == dtype else tensor.astype(dtype)
+    return tensor if tensor.place == place else tensor.to(place)
+
+
+def _exported(tensor: Any, context: Context) -> Any:
+    """Converts a tensor for the engine. The in-process kernels take a CUDA tensor as it is.
+
+    Paddle gives bfloat16 to NumPy as uint16, so the array is viewed in its true dtype.
     """
-
-    @staticmethod
-    def forward(ctx: Any, runner: _OpRunner, *tensors: Any) -> list[Any]:
-        return runner.backward(tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> NoReturn:
-        raise NotImplementedError(SECOND_DERIVATIVE)
+    if tensor.place.is_gpu_place() and not isinstance(context.engine, Client):
+        return tensor
+    return tensor.numpy().view(_numpy_dtype(tensor))
 
 
 def _numpy_dtype(tensor: Any) -> DType:

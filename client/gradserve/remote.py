@@ -12,6 +12,7 @@ from gradserve.handles import Handle, session_of, with_names
 from gradserve.http.calls import Call, unique_id
 from gradserve.http.wire import Body
 from gradserve.jit.functions import Jitted
+from gradserve.jit.preparing import Preparation, session_for
 from gradserve.keeping import Keeping, Kept
 from gradserve.lost_handles import with_argument_named
 from gradserve.registry import Findable
@@ -162,9 +163,29 @@ class Remote(
             request.path, body, lambda reply: pick(*request.read(reply)), explain
         )
 
-    def _run_graph(self, request: Mapping[str, Any]) -> Any:
-        """For the frameworks' adapters. It takes and gives what `POST /grad` does."""
-        return self._post_graph("grad", request, dict)
+    def _evaluate(
+        self,
+        inputs: dict[str, Any],
+        steps: Sequence[Any],
+        outputs: Sequence[str],
+        is_prepared: bool,
+        plans: dict[object, Any],
+    ) -> Any:
+        """Runs steps for the frameworks' adapters, which keep `plans` for these steps and types."""
+        named = {str(number): name for number, name in enumerate(outputs)}
+
+        def pick(reply: Any) -> list[Any]:
+            return [reply["outputs"][key] for key in named]
+
+        if not is_prepared:
+            request = {"inputs": inputs, "steps": steps, "outputs": named}
+            return self._post_graph("run", request, pick)
+        if not (program := plans.get("server")):
+            program = plans["server"] = Preparation(inputs, {}, steps, named)
+        session = session_for(tensors := list(inputs.values()), False, self._session)
+        body, explain = Body({"inputs": inputs}), partial(with_names, tensors, str)
+        call = Call("POST", program.path, body, {}, pick, session, "", explain)
+        return self._converse(program.calling(call))
 
     def _post_graph(
         self,

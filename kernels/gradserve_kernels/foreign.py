@@ -1,58 +1,72 @@
-"""Passes other libraries' ("foreign") CUDA tensors in and out through DLPack, with no copy."""
+"""Passes other libraries' ("foreign") CUDA tensors to the kernels, and gives results back."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import numpy as np
 
+from gradserve_core.dtypes import NAMES, DType, Shape
 from gradserve_core.errors import InvalidArgumentError
-from gradserve_kernels.runtime.device import is_cupy
-from gradserve_kernels.runtime.job import Array
+from gradserve_kernels.runtime.device import Device, is_cupy
+from gradserve_kernels.runtime.job import Array, Job
 
 DLPACK_CUDA = 2
+_JAX, _BYTE = "jax.numpy", np.dtype(np.uint8)
 # This maps the package of a tensor's type to its home: the module whose `from_dlpack` makes one.
-_HOMES = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy", "paddle": "paddle"}
+_HOMES = {"torch": "torch", "jax": _JAX, "jaxlib": _JAX, "paddle": "paddle"}
 
 
 class CallerStream:
-    """Makes the GPU of the first foreign tensor current, and its stream too if it is PyTorch's.
+    """Makes the GPU of the first foreign tensor current. With no such tensor it does nothing.
 
-    With no foreign tensor among the values, entering it does nothing.
+    Results are in that library's own memory, so that its rules for streams protect them. For
+    PyTorch the work is queued on its current stream, and the scratch is its memory too.
     """
 
     def __init__(self, values: Iterable[object]) -> None:
         self._tensor: Any = next(filter(_is_foreign, values), None)
-        self._home: Any = None if self._tensor is None else sys.modules.get(_home(self._tensor))
+        self._home = "" if self._tensor is None else _home(self._tensor)
         self._entered: list[Any] = []
+        self.is_capturing = False
 
     def __enter__(self) -> Self:
-        if self._tensor is not None:
-            import cupy
+        if self._tensor is None:
+            return self
+        import cupy
 
-            index = self._tensor.__dlpack_device__()[1]
-            self._entered.append(cupy.cuda.Device(index).__enter__())
-            # Only PyTorch exposes its stream. For the other libraries, DLPack orders their stream
-            # and CuPy's, both on the way in and on the way out.
-            if _home(self._tensor) == "torch":
-                stream = _stream_at(self._home.cuda.current_stream(index).cuda_stream)
-                self._entered.append(stream.__enter__())
+        is_torch = self._home == "torch"
+        index = self._tensor.get_device() if is_torch else self._tensor.__dlpack_device__()[1]
+        self._entered = [cupy.cuda.Device(index)]
+        self._entered[0].__enter__()
+        # Only PyTorch exposes its stream. For the others, DLPack makes CuPy wait for theirs.
+        if is_torch:
+            torch = sys.modules["torch"]
+            stream = _stream_at(torch.cuda.current_stream(index).cuda_stream, index)
+            for context in (stream, cupy.cuda.using_allocator(self._allocate)):
+                context.__enter__()
+                self._entered.append(context)
+            self.is_capturing = torch.cuda.is_current_stream_capturing()
         return self
 
     def __exit__(self, *exception: object) -> None:
         for context in reversed(self._entered):
-            context.__exit__(*exception)
+            context.__exit__(None, None, None)
 
     def as_array(self, value: Any) -> Array:
         if self._tensor is None or not _is_foreign(value):
+            if self.is_capturing and not is_cupy(value):
+                detail = "a CUDA graph cannot hold an array that is on the host"
+                raise InvalidArgumentError(f"{detail}; pass it as a CUDA tensor")
             return value if is_cupy(value) else np.asarray(value)
-        if _home(value) == "paddle":
-            value = value.detach()
-        elif _home(value) == "torch":
+        if _home(value) == "torch":
             value = value.resolve_conj().resolve_neg()
-            value = _Exported(value) if _home(self._tensor) == "torch" else value.detach()
-        return sys.modules["cupy"].from_dlpack(value)
+            if self._home == "torch" and (dtype := _numpy_dtypes().get(value.dtype)) is not None:
+                return _view(value.contiguous(), dtype)
+        return sys.modules["cupy"].from_dlpack(
+            value.detach() if _home(value) in ("torch", "paddle") else value
+        )
 
     def as_destination(self, value: Any) -> Any:
         if not _is_foreign(value):
@@ -61,12 +75,60 @@ class CallerStream:
             raise InvalidArgumentError(
                 "into must be a CuPy array or a plain PyTorch tensor", "into"
             )
+        if not value.is_contiguous():
+            raise InvalidArgumentError("into must be C-contiguous, aligned and writable", "into")
         return self.as_array(value)
 
-    def give_back(self, outputs: dict[str, Array], into: Mapping[str, Any]) -> dict[str, Any]:
-        if self._home is None:
+    def run(self, device: Device, job: Job, into: Mapping[str, Array]) -> dict[str, Any]:
+        """Returns the outputs as the library's tensors, except for those that go `into` arrays."""
+        if self._home == "torch":
+            made = job.allocate(self._empty, into)
+            views = {n: _view(x, job.outputs[n].dtype) for n, x in made.items() if n not in into}
+            device.run(job, {**into, **views})
+            return made
+        outputs = device.run(job, into)
+        if not self._home:
             return outputs
-        return {n: into[n] if n in into else self._home.from_dlpack(a) for n, a in outputs.items()}
+        return {
+            name: x if name in into else _copied_to(self._home, x) for name, x in outputs.items()
+        }
+
+    def _empty(self, shape: Shape, dtype: DType) -> Any:
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, NAMES[dtype]), device=self._tensor.device)
+
+    def _allocate(self, size: int) -> Any:
+        return _pointer(self._empty((size,), _BYTE))
+
+
+def _copied_to(home: str, array: Array) -> Any:
+    """Waits for the copy, since neither the library nor CuPy knows when the other is done.
+
+    The kernels have then read their inputs too, which the caller may free or change.
+    """
+    library = sys.modules[home]
+    lent = library.from_dlpack(array)
+    if home == _JAX:
+        return lent.copy().block_until_ready()
+    copy = lent.clone()
+    library.device.synchronize()
+    return copy
+
+
+def _view(tensor: Any, dtype: DType) -> Array:
+    """Views a contiguous PyTorch tensor. DLPack would take several times as long."""
+    return sys.modules["cupy"].ndarray(tuple(tensor.shape), dtype, _pointer(tensor))
+
+
+def _pointer(tensor: Any) -> Any:
+    cuda = sys.modules["cupy"].cuda
+    memory = cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
+    return cuda.MemoryPointer(memory, 0)
+
+
+@cache
+def _numpy_dtypes() -> dict[Any, DType]:
+    return {getattr(sys.modules["torch"], name): dtype for dtype, name in NAMES.items()}
 
 
 def _is_foreign(value: object) -> bool:
@@ -77,7 +139,7 @@ def _is_foreign(value: object) -> bool:
     return bool(value.__dlpack_device__()[0] == DLPACK_CUDA)
 
 
-def as_buffer_callback(compute: Callable[..., list[Array]]) -> Callable[..., None]:
+def as_buffer_callback(compute: Callable[[list[Array]], Sequence[Array]]) -> Callable[..., None]:
     """Adapts `compute` to JAX's `buffer_callback`, which lends a program's buffers and stream."""
 
     def callback(context: Any, results: list[Any], *buffers: Any) -> None:
@@ -85,28 +147,13 @@ def as_buffer_callback(compute: Callable[..., list[Array]]) -> Callable[..., Non
 
         from gradserve_kernels.runtime.cuda.runtime import copy
 
-        with cupy.cuda.Device(buffers[0].__dlpack_device__()[1]), _stream_at(context.stream):
-            found = compute(*map(cupy.from_dlpack, buffers))
+        index = buffers[0].__dlpack_device__()[1]
+        with cupy.cuda.Device(index), _stream_at(context.stream, index):
+            found = compute(list(map(cupy.from_dlpack, buffers)))
             for result, array in zip(results, found, strict=True):
                 copy(cupy.from_dlpack(result), array)
 
     return callback
-
-
-class _Exported:
-    """Exports a PyTorch tensor that is already on the current stream.
-
-    PyTorch's own `__dlpack__` takes ten times as long, to find that no wait is needed.
-    """
-
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, self._tensor.get_device()
-
-    def __dlpack__(self, **options: object) -> Any:
-        return sys.modules["torch"].to_dlpack(self._tensor)
 
 
 class _Handle:
@@ -117,7 +164,9 @@ class _Handle:
         return 0, self._address
 
 
-def _stream_at(address: int) -> Any:
+@lru_cache(maxsize=256)
+def _stream_at(address: int, index: int) -> Any:
+    """`index` is the current GPU's. Making the object anew would show in a small step."""
     import cupy
 
     return cupy.cuda.Stream.from_external(_Handle(address)) if address else cupy.cuda.Stream.null

@@ -32,8 +32,8 @@ class InProcess(Gradients[Array, tuple[Array, Array]]):
             job = job._replace(inputs={name: tensors[name] for name in job.inputs})
             if into := {name: caller.as_destination(each) for name, each in task.into.items()}:
                 _check_destinations(job, into)
-            outputs = device_of(tensors | into).run(job, into)
-            return task.pick(caller.give_back(outputs, task.into))
+            outputs = caller.run(device_of(tensors | into), job, into)
+            return task.pick(outputs | {n: x for n, x in task.into.items() if n in outputs})
 
 
 ENGINE = InProcess()

@@ -1,5 +1,9 @@
 """What the three adapters' tests share: calls with their exact gradients, and a small model."""
 
+from collections import Counter, namedtuple
+from contextlib import contextmanager
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -59,7 +63,7 @@ def exact(name):
     weights = np.random.default_rng(1).normal(size=out.shape)
     steps = 1e-6 * np.eye(X.size).reshape(-1, *X.shape)
     slopes = [np.sum((forward(X + step) - forward(X - step)) * weights) / 2e-6 for step in steps]
-    return out, np.asarray(weights), np.reshape(slopes, X.shape)
+    return out.copy(), np.asarray(weights), np.reshape(slopes, X.shape)
 
 
 def assert_close(found, wanted):
@@ -67,15 +71,90 @@ def assert_close(found, wanted):
     assert np.shape(found) == np.shape(wanted)
 
 
-def assert_lists_of_tensors_are_refused(ops, x):
-    scaled = ops.function(lambda x, weights: x * np.stack(weights))
-    for call in (
-        lambda: ops.set_value(x, np.s_[:1], [x[0]]),
-        lambda: scaled(x, [x]),
-        lambda: scaled(x, weights={"first": (x,)}),
-    ):
-        with pytest.raises(InvalidArgumentError, match="stack them"):
+def assert_a_value_holds_no_tensor(ops, x):
+    with pytest.raises(InvalidArgumentError, match="stack them"):
+        ops.set_value(x, np.s_[:1], [x[0]])
+
+
+# This has no zeros and no ties, so every op is smooth there.
+SMOOTH = np.random.default_rng(2).normal(size=X.shape)
+
+
+def exact_curvature(name):
+    """Weights, a direction, and the Hessian of the squares' weighted sum times that direction.
+
+    It is by central differences of NumPy's forward at `SMOOTH`.
+    """
+    forward, rng = CALLS[name][1], np.random.default_rng(3)
+    weights, direction = rng.normal(size=np.shape(forward(SMOOTH))), rng.normal(size=X.shape)
+
+    def total(x):
+        return np.sum(weights * np.square(forward(x)))
+
+    steps, along = 1e-4 * np.eye(X.size).reshape(-1, *X.shape), 1e-4 * direction
+    corners = [(a * b, a * along, b) for a in (1, -1) for b in (1, -1)]
+    sums = [sum(sign * total(SMOOTH + v + b * e) for sign, v, b in corners) for e in steps]
+    return np.asarray(weights), direction, np.reshape(sums, X.shape) / 4e-8
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+def of_trees(weights, data, *, scale):
+    """It takes and gives trees, with constants and integers in them."""
+    hidden = np.sin(data.first * weights["w"][0]) * weights["w"][1] + weights["b"]
+    return np.sum(hidden**2) * scale, {"rows": Pair(hidden, hidden.argmax()), "note": data.second}
+
+
+def assert_trees_work(ops, tensor, gradients):
+    """`gradients(f, w0, w1, b)` gives those of a 0-d f, which it calls once, with three tensors."""
+    offloaded, x = ops.function(of_trees), np.array([1.0, 2, 3])
+    w0, w1, b = np.array([0.5, 0.25, 2]), np.array(3.0), np.array([1.0, 0, -1])
+    hidden, data = np.sin(x * w0) * w1 + b, tensor(x)
+
+    def total(w0, w1, b, by_rows):
+        loss, rest = offloaded({"w": [w0, w1], "b": b}, Pair(data, "text"), scale=2)
+        assert (list(rest), rest["note"], type(rest["rows"])) == (["rows", "note"], "text", Pair)
+        assert rest["rows"].second.shape in ((), [])
+        return loss * 5 + rest["rows"].first.sum() if by_rows else loss * 5
+
+    for by_rows in (0, 1):
+        by_hidden = 20 * hidden + by_rows
+        wanted = by_hidden * w1 * x * np.cos(x * w0), by_hidden @ np.sin(x * w0), by_hidden
+        found = gradients(partial(total, by_rows=by_rows), w0, w1, b)
+        for pair in zip(found, wanted, strict=True):
+            assert_close(*pair)
+
+
+def assert_own_names_work(ops, tensor, float32):
+    x = tensor(SMOOTH)
+    for found, wanted in [
+        (ops.sum(x, dim=1, keepdims=True, name="total"), SMOOTH.sum(1, keepdims=True)),
+        (ops.amax(x, dim=(0, 2)), SMOOTH.max((0, 2))),
+        (ops.p_norm(x, p=1, dim=0), np.abs(SMOOTH).sum(0)),
+        (ops.p_norm(x, ord=np.inf, axis=1, keepdims=True), np.abs(SMOOTH).max(1, keepdims=True)),
+        (ops.topk(x, 1, dim=0, name="best")[0], SMOOTH.max(0, keepdims=True)),
+    ]:
+        assert_close(found.tolist(), wanted)
+    for narrow in (ops.mean(x, dtype=float32), ops.cumprod(x, 0, dtype=float32, name=None)):
+        assert narrow.dtype == tensor(np.ones(1, "f4")).dtype
+    for call in (lambda: ops.sum(x, 0, dim=1), lambda: ops.p_norm(x, 3, p=1)):
+        with pytest.raises(InvalidArgumentError, match="give"):
             call()
+    with pytest.raises(TypeError, match="keep_dims"):
+        ops.sum(x, keep_dims=True)
+
+
+@contextmanager
+def counting(server):
+    """Yields a Counter, which gets the block's requests by route and its bytes as "received"."""
+    before, counted = server.metrics(), Counter()
+    yield counted
+    for name, count in server.metrics().items():
+        if name.startswith(("requests_total ok", "bytes_total received")):
+            counted[name.split()[-1]] = count - before.get(name, 0)
+    counted["metrics"] = 0
+    counted += Counter()
 
 
 def book(shift, hazard, cash, scale=1):

@@ -1,6 +1,7 @@
 """The JAX adapter. On a machine with a GPU its arrays are there."""
 
 import os
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from traced_functions import aliased
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 import jax
 import jax.numpy as jnp
+from jax.test_util import check_grads
 
 from gradserve.jax import Offload
 
@@ -58,18 +60,23 @@ def test_a_mapped_function_agrees_with_a_loop(client, function):
     np.testing.assert_allclose(by_y, 0, atol=1e-3)
 
 
-def test_vmap_makes_one_request_each_way(client, server):
-    def requests():
-        counted = server.metrics()
-        return [counted.get(f"requests_total ok {route}", 0) for route in ("graph", "prod_grad")]
-
+def test_a_mapped_loss_and_its_gradient_are_one_request(client, server):
     with client.put(HAZARD) as hazard:
-        ops, before = Offload(client), requests()
-        slope = jax.grad(
-            lambda s: ops.function(book)(s, hazard, CASH)[1] + ops.prod(s * jnp.ones(3))
-        )
-        assert_close(jax.jit(jax.vmap(slope))(jnp.zeros(50)), np.full(50, BY_SHIFT[1]))
-        assert np.subtract(requests(), before).tolist() in ([1, 1], [2, 1])
+        ops = Offload(client)
+        loss = ops.function(lambda shift, hazard: book(shift, hazard, CASH)[1])
+        slope = jax.value_and_grad(lambda s: loss(s, hazard) + ops.prod(s * jnp.ones(3)))
+        for mapped in (jax.vmap(slope), jax.jit(jax.vmap(slope))):
+            with adapted.counting(server) as counted:
+                assert_close(mapped(jnp.zeros(50))[1], np.full(50, BY_SHIFT[1]))
+            assert (counted["call_program"], counted["run"]) == (1, 1)
+
+
+def test_a_weight_that_vmap_shares_is_sent_once_each_way(client, server):
+    weight, rows = jnp.ones((64, 64)), jnp.ones((50, 64))
+    layer = jax.vmap(Offload(client).function(np.dot), (None, 0))
+    with adapted.counting(server) as counted:
+        assert (jax.jit(jax.grad(lambda w: (layer(w, rows) ** 2).sum()))(weight) == 6400).all()
+    assert counted["received"] < 1.1 * (2 * weight.nbytes + 3 * rows.nbytes)
 
 
 def test_a_function_in_jit(ops):
@@ -103,15 +110,79 @@ def test_a_number_does_not_change_in_place(ops):
     assert jax.value_and_grad(ops.function(aliased))(2.0) == jax.value_and_grad(aliased)(2.0)
 
 
-def test_lists_of_tensors_are_refused(ops):
-    adapted.assert_lists_of_tensors_are_refused(ops, jnp.ones(2))
+def test_trees_and_jaxs_own_names(ops):
+    def gradients(function, *arrays):
+        return jax.jit(jax.grad(function, (0, 1, 2)))(*arrays)
+
+    adapted.assert_trees_work(ops, jnp.asarray, gradients)
+    adapted.assert_a_value_holds_no_tensor(ops, jnp.ones(2))
+    adapted.assert_own_names_work(ops, jnp.asarray, jnp.float32)
 
 
-def test_a_second_derivative_is_refused(ops):
-    for call in (ops.prod, ops.function(np.prod)):
-        for second in (jax.hessian(call), jax.grad(lambda x, f=call: jax.grad(f)(x).sum())):
-            with pytest.raises(NotImplementedError, match="first derivatives only"):
-                second(jnp.ones(3))
+@jax.tree_util.register_dataclass
+@dataclass
+class Line:
+    slope: object
+    offset: object
+
+
+def test_a_registered_class_is_a_tree(ops):
+    swapped = ops.function(lambda line: Line(line.offset**2, line.slope))
+    found = jax.grad(lambda line: swapped(line).slope)(Line(jnp.array(1.0), jnp.array(3.0)))
+    assert (found.slope, found.offset) == (0, 6)
+
+
+def test_without_64_bits_results_are_narrowed(ops):
+    with jax.enable_x64(False):
+        loss = ops.function(lambda x: np.sum(x * np.arange(3.0)) ** 2)
+        found = jax.jit(jax.hessian(loss))(jnp.ones(3))
+    assert (found.dtype, found[2].tolist()) == (np.float32, [0, 4, 8])
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_op_passes_jaxs_checker_and_has_every_kind_of_hessian(ops, name):
+    call, x = partial(CALLS[name][0], ops), jnp.asarray(adapted.SMOOTH)
+    check_grads(lambda x: call(jnp.asarray(x)), (x,), 2, eps=1e-6, atol=1e-5, rtol=1e-5)
+    weights, direction, exact = adapted.exact_curvature(name)
+
+    def total(x):
+        return jnp.sum(weights * call(x) ** 2)
+
+    for hessian in (
+        jax.hessian(total),
+        jax.jit(jax.jacrev(jax.jacfwd(total))),
+        lambda x: jax.jit(jax.vmap(jax.jacfwd(jax.jacfwd(total))))(jnp.stack([x + 1, x]))[1],
+    ):
+        found = jnp.tensordot(hessian(x), direction, 3)
+        np.testing.assert_allclose(found, exact, 1e-4, 1e-4 * np.abs(exact).max())
+
+
+def model(xp, x, w):
+    rows = xp.cumprod(xp.tanh(x * w), 1)
+    return xp.sum(rows**2), rows[:, -1] * w[0]
+
+
+def test_a_function_passes_jaxs_checker_and_agrees_with_jax(ops):
+    x, w, ws = map(jnp.asarray, (adapted.SMOOTH[0], adapted.SMOOTH[1, 0], adapted.SMOOTH[2]))
+    offloaded = ops.function(partial(model, np))
+    ours, native = (lambda w: offloaded(x, jnp.asarray(w))), partial(model, jnp, x)
+    check_grads(ours, (w,), 2)
+    for transformed in [
+        lambda f: jax.jit(jax.vmap(jax.hessian(lambda w: f(w)[0])))(ws),
+        lambda f: jax.jit(jax.jacfwd(f))(w),
+        lambda f: jax.grad(lambda w: jax.checkpoint(f)(w)[1].sum())(w),
+        lambda f: jax.linear_transpose(jax.vmap(jax.linearize(lambda w: f(w)[1], w)[1]), ws)(
+            x[:, :4]
+        ),
+    ]:
+        jax.tree.map(assert_close, transformed(ours), transformed(native))
+
+
+def test_complex_numbers_pass_the_checker_and_a_fourth_derivative_is_right_at_zeros(ops):
+    z = jnp.asarray(adapted.SMOOTH[0, 0] + 1j * adapted.SMOOTH[1, 0])
+    check_grads(partial(ops.cumprod, axis=0), (z,), 2)
+    fourth = jax.hessian(jax.hessian(lambda x: ops.prod(x) ** 2))
+    assert fourth(jnp.array([0.0, 0, 2, 3]))[0, 0, 1, 1] == 4 * 6**2
 
 
 def test_a_model_follows_its_native_loss_curve(ops):
@@ -141,3 +212,18 @@ def test_the_kernels_take_arrays_on_the_gpu(cupy):
     x = jnp.array([3, 0, 5, 2], jnp.bfloat16)
     x_grad = gradserve_kernels.cumprod_grad(x, jnp.ones_like(x), axis=0)
     assert (x_grad.device.platform, x_grad.tolist()) == ("gpu", [1, 48, 0, 0])
+
+
+@pytest.mark.cuda
+def test_results_are_in_jaxs_memory_and_outlast_a_slow_reader(cupy):
+    pool, slope = cupy.get_default_memory_pool(), jax.grad(lambda x: Offload().prod(x, 1).sum())
+    slowly = jax.jit(lambda x, m: x + 0 * jax.lax.fori_loop(0, 50, lambda _, m: m @ m, m)[0, 0])
+    ones, twos, matrix = jnp.ones((2**18, 4)), jnp.full((2**18, 4), 2.0), jnp.eye(2048)
+    with cupy.cuda.using_allocator(pool.malloc):
+        for _ in range(4):
+            held, found = pool.used_bytes(), slope(ones)
+            assert pool.used_bytes() <= held
+            copy = slowly(found, matrix)
+            del found
+            assert (slope(twos) == 8).all()
+            assert (copy == 1).all()

@@ -66,17 +66,52 @@ def test_a_0d_tensor_changes_in_place(ops):
 
 
 def test_what_would_lose_a_gradient_is_refused(ops):
-    adapted.assert_lists_of_tensors_are_refused(ops, x := leaf([1.0, 2]))
+    adapted.assert_a_value_holds_no_tensor(ops, x := leaf([1.0, 2]))
     with pytest.raises(TypeError, match="needs a gradient"):
         ops.function(lambda y: y * [x])(x)
 
 
-def test_a_second_derivative_is_refused(ops):
-    for call in (ops.prod, ops.function(np.prod), lambda x: ops.sum(x) ** 2):
-        x = leaf([1.0, 2, 3])
-        with pytest.raises(Exception, match="first derivatives only"):  # noqa: PT012
-            (grad,) = paddle.grad(call(x), x, create_graph=True)
-            (grad * x).sum().backward()
+@pytest.mark.parametrize("name", CALLS)
+def test_each_ops_second_derivative(ops, name):
+    (weights, direction, exact), x = adapted.exact_curvature(name), leaf(adapted.SMOOTH)
+    total = paddle.sum(paddle.to_tensor(weights) * CALLS[name][0](ops, x) ** 2)
+    (slopes,) = paddle.grad(total, x, create_graph=True)
+    found = gradient(slopes, x, direction).numpy()
+    np.testing.assert_allclose(found, exact, 1e-4, 1e-4 * np.abs(exact).max())
+
+
+def test_a_third_derivative_and_a_penalty_on_a_gradient(ops):
+    for call in (ops.prod, ops.function(np.prod)):
+        out, x = None, leaf(np.array([0.0, 2, 3, 5]))
+        for place in range(3):
+            (slopes,) = paddle.grad(call(x) if out is None else out, x, create_graph=True)
+            out = slopes[place]
+        assert out.item() == 5
+        (slopes,) = paddle.grad(call(x), x, create_graph=True)
+        (slopes * slopes).sum().backward()
+        assert x.grad.tolist() == [0, 900, 600, 360]
+
+
+def test_trees_and_paddles_own_names(ops):
+    def gradients(function, *arrays):
+        leaves = list(map(leaf, arrays))
+        return [each.numpy() for each in paddle.grad(function(*leaves), leaves)]
+
+    adapted.assert_trees_work(ops, paddle.to_tensor, gradients)
+    adapted.assert_own_names_work(ops, leaf, "float32")
+
+
+def test_a_scalar_loss_costs_one_request(client, server):
+    loss = Offload(client).function(lambda shift: book(shift, HAZARD, CASH)[0])
+    with adapted.counting(server) as counted:
+        (3 * loss(shift := leaf(np.array(0.0)))).backward()
+    assert (shift.grad.item(), counted["call_program"]) == (3 * BY_SHIFT[0], 1)
+
+
+def test_a_static_graph_is_refused(ops):
+    for call in (ops.prod, ops.function(np.prod)):
+        with pytest.raises(NotImplementedError, match="eager mode"):
+            paddle.jit.to_static(lambda x, call=call: call(x), full_graph=True)(leaf([1.0]))
 
 
 def test_an_input_that_changed_in_place_is_refused(ops):

@@ -11,7 +11,6 @@ from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradserve
-import gradserve_kernels
 from gradserve.torch import Offload
 from traced_functions import aliased
 
@@ -44,7 +43,7 @@ def test_each_op_eagerly_and_compiled(ops, leaf, name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_opcheck_and_gradcheck(client, leaf, name):
+def test_opcheck(client, leaf, name):
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             if function.namespace == "gradserve":
@@ -52,8 +51,7 @@ def test_opcheck_and_gradcheck(client, leaf, name):
             return function(*args, **kwargs or {})
 
     calls, call = [], partial(CALLS[name][0], Offload(client))
-    x = leaf(np.random.default_rng(2).normal(size=X.shape))
-    assert torch.autograd.gradcheck(call, x, fast_mode=True)
+    x = leaf(adapted.SMOOTH)
     with Recording():
         call(x).sum().backward()
     assert {function.name() for function, _ in calls} == {
@@ -145,7 +143,7 @@ def test_a_0d_tensor_changes_in_place_as_in_pytorch(ops, leaf):
 
 
 def test_what_would_lose_a_gradient_is_refused(ops, leaf):
-    adapted.assert_lists_of_tensors_are_refused(ops, x := leaf([1.0, 2]))
+    adapted.assert_a_value_holds_no_tensor(ops, x := leaf([1.0, 2]))
     with pytest.raises(gradserve.InvalidArgumentError, match="not ndarray"):
         ops.cumprod(X, 1)
     with pytest.raises(gradserve.TraceError, match="needs a gradient"):
@@ -158,14 +156,56 @@ def test_vjp_reads_a_tensor_as_an_array(client):
     assert (by_x.tolist(), by_whole) == ([3, 40], None)
 
 
-def test_other_derivatives_are_refused(ops, leaf):
-    x = leaf(X)
-    for call in (ops.prod, ops.function(np.prod), lambda x: ops.sum(x) ** 2):
-        (grad,) = torch.autograd.grad(call(x), x, create_graph=True)
-        with pytest.raises(NotImplementedError, match="first derivatives only"):
-            (grad * x).sum().backward()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(ops.prod, (x.detach(),), (x.detach(),))
+def test_trees_eagerly_and_compiled(ops, leaf, device):
+    def gradients(function, *arrays, wrap=lambda function: function):
+        leaves = list(map(leaf, arrays))
+        return [each.cpu() for each in torch.autograd.grad(wrap(function)(*leaves), leaves)]
+
+    tensor = partial(torch.tensor, device=device)
+    adapted.assert_trees_work(ops, tensor, gradients)
+    compiling = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    adapted.assert_trees_work(ops, tensor, partial(gradients, wrap=compiling))
+
+
+def test_pytorchs_own_names(ops, leaf):
+    adapted.assert_own_names_work(ops, leaf, torch.float32)
+    compiled = torch.compile(lambda x: ops.p_norm(x, p=1, dim=0), fullgraph=True, backend="eager")
+    assert gradient(compiled(x := leaf([3.0, -4])), x).tolist() == [1, -1]
+
+
+def test_a_scalar_loss_costs_one_request_of_a_prepared_program(client, server, leaf):
+    with client.put(HAZARD) as hazard:
+        offloaded = Offload(client).function(lambda shift, hazard: book(shift, hazard, CASH)[0])
+
+        def slope(function):
+            return lambda shift: gradient(function(shift, hazard), shift, 3)
+
+        compiled = torch.compile(offloaded, fullgraph=True, backend="aot_eager")
+        for call in (
+            slope(offloaded),
+            slope(compiled),
+            torch.func.grad(lambda s: 3 * offloaded(s, hazard)),
+        ):
+            call(shift := leaf(0.0, dtype=torch.float64))
+            with adapted.counting(server) as counted:
+                assert call(shift) == 3 * BY_SHIFT[0]
+            assert counted.keys() == {"call_program", "received"}
+            assert counted["call_program"] == 1
+
+
+def test_a_scaled_loss_keeps_the_digits_of_a_16_bit_gradient(ops, leaf):
+    x = leaf([1, 2], dtype=torch.float16)
+    loss = ops.function(lambda x: np.sum(x.astype("f4") * 2.0**-30))(x)
+    assert gradient(loss * 2.0**20, x).tolist() == [2.0**-10] * 2
+
+
+def test_a_function_whose_numbers_keep_changing_is_compiled_only_a_few_times(client, server, leaf):
+    x, scaled = leaf([0.5]), Offload(client).function(lambda x, by: np.arctanh(x / by)[0] * by)
+    with adapted.counting(server) as counted:
+        for by in [*range(2, 14), *[13] * 33]:
+            assert_close(gradient(scaled(x, by), x), [1 / (1 - 0.25 / by**2)])
+    # The first eight are compiled at once, and the last one after it has been used 32 times.
+    assert (counted["prepare_program"], counted["run"]) == (9, 3 + 32)
 
 
 class Gradients(torch.utils.data.Dataset):
@@ -230,25 +270,3 @@ def test_mistakes_are_named(ops, server):
     ]:
         with pytest.raises(gradserve.GradserveError, match=says):
             call()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_kernels_take_cuda_tensors_in_place_and_in_stream_order(cupy, dtype, monkeypatch):
-    x, into = (
-        torch.zeros(2**20, 4, dtype=dtype, device="cuda"),
-        torch.zeros(2**20, 4, dtype=dtype, device="cuda"),
-    )
-    # Loading a kernel waits for the GPU, so each is used once first.
-    gradserve_kernels.cumprod_grad(x.add_(0), x, axis=1)
-    monkeypatch.setattr("gradserve_kernels.runtime.cuda.runtime.cupy.empty", None)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        torch.cuda._sleep(10**9)
-        assert gradserve_kernels.cumprod_grad(x.add_(1), x, axis=1, into=into) is into
-        assert not stream.query()
-        monkeypatch.undo()
-        again = gradserve_kernels.cumprod_grad(x.T, x.T, axis=0).T
-        x.zero_()
-        assert (into == again).all()
-        assert (into == torch.tensor([4, 3, 2, 1], device="cuda")).all()

@@ -136,14 +136,20 @@ def test_todays_client_works_with_the_released_server(released_server):
 
 
 GRAPH = {"inputs": {"x": np.ones(())}, "steps": [], "output": "x", "wrt": []}
+
+
+def post_graph(client, request):
+    return client._post_graph("grad", request, dict)
+
+
 NOVELTIES = {
     "route": lambda client: client._perform(Call("GET", "novelties")),
     "method": lambda client: client._perform(Call("GET", "run")),
     "op": lambda client: client._post("grad/novel", {}, [], keep=False),
-    "argument": lambda client: client._run_graph(GRAPH | {"novel": True}),
-    "step": lambda client: client._run_graph(GRAPH | {"steps": [{"name": "y", "op": "novel"}]}),
-    "option": lambda client: client._run_graph(
-        GRAPH | {"steps": [{"name": "y", "op": "exp", "x": "x", "novel": 1}]}
+    "argument": lambda client: post_graph(client, GRAPH | {"novel": True}),
+    "step": lambda client: post_graph(client, GRAPH | {"steps": [{"name": "y", "op": "novel"}]}),
+    "option": lambda client: post_graph(
+        client, GRAPH | {"steps": [{"name": "y", "op": "exp", "x": "x", "novel": 1}]}
     ),
     "dtype": lambda client: client._post("tensors", {"dtype": "novel", "data": 1}, [], keep=True),
 }

@@ -73,13 +73,13 @@ def test_past_a_limit_the_error_shows_scan(limited):
         (80_000, "steps and number"),
     ]:
         with pytest.raises(TooLargeError, match=f"{words}.*loop is unrolled.*scan\\(step, init"):
-            client._run_graph(request_of(doubling(count)))
+            client._post_graph("grad", request_of(doubling(count)), dict)
 
 
 def test_planning_ends_at_the_deadline_or_at_a_hang_up(limited):
     request = request_of(doubling(40_000))
     with pytest.raises(DeadlineExceededError, match=r"planning was stopped.*scan"):
-        Client(limited.url)._run_graph(request)
+        Client(limited.url)._post_graph("grad", request, dict)
     assert not limited.children()
     with pytest.raises(httpx.ReadTimeout):
         httpx.post(f"{limited.url}/grad", json=request, timeout=httpx.Timeout(30, read=0.5))

@@ -164,7 +164,7 @@ async def call_example(media_type, body):
     prepared = json.loads((await reply_to("/programs", b"application/json", example))[1])
     path = f"/programs/{prepared['program']}"
     status, reply = await reply_to(path, media_type, body)
-    call = Call("POST", path[1:], SimpleNamespace(size=len(body)))
+    call = Call("POST", path[1:], SimpleNamespace(size=len(body), media_type="application/msgpack"))
     head = Destination("http://127.0.0.1", None, 1, None).head(call, "0" * 32)
     is_taken = app.state.shortcut.answer(memoryview(head + body), None, len)
     assert status == 200 or not is_taken or b"json" in media_type, body

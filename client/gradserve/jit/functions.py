@@ -10,21 +10,20 @@ from typing import Any, Protocol
 import numpy as np
 from cachetools import LRUCache
 
-from gradserve.handles import Handle, session_of, with_names
+from gradserve.handles import Handle, with_names
 from gradserve.http.calls import Call, Dialogue, unique_id
 from gradserve.http.wire import MOST_REPEATED_BYTES, Body
+from gradserve.jit.preparing import session_for
 from gradserve.jit.programs import Program
 from gradserve.jit.signatures import Arguments, take_apart
 from gradserve.lost_handles import with_argument_named
 from gradserve.tracing import trees
 from gradserve.tracing.trace import Trace
 from gradserve_core.dtypes import MASK
-from gradserve_core.errors import InvalidArgumentError, UnknownProgramError, quote
+from gradserve_core.errors import InvalidArgumentError, quote
 
 # A function keeps this many programs, each with the arrays that it closes over.
 MOST_SIGNATURES = 128
-# Other callers may crowd a program out between its preparation and its call, this many times.
-MOST_PREPARATIONS = 8
 
 
 class Caller(Protocol):
@@ -74,7 +73,8 @@ class Jitted:
             return self._function(*positional, **keywords)
         program, inputs = self._program_for(positional, keywords)
         donated = _handles_in(self._donated, positional, keywords) if self._donated else []
-        session = self._session_for(tensors := [*inputs.values(), *donated], program)
+        tensors = [*inputs.values(), *donated]
+        session = session_for(tensors, bool(program.kept), self._client._session)
         request: dict[str, Any] = {"inputs": inputs}
         if program.kept:
             request["keep"] = program.kept
@@ -92,24 +92,13 @@ class Jitted:
         once = unique_id() if len(request) > 1 else ""
         explain = partial(with_names, tensors, partial(with_argument_named, positional, keywords))
         call = Call("POST", program.path, Body(request), {}, pick, session, once, explain)
-        return self._client._converse(_calling(program, call, () if is_freed_by_call else donated))
+        return self._client._converse(program.calling(call, () if is_freed_by_call else donated))
 
     def explain(self, /, *positional: Any, **keywords: Any) -> Any:
         """Says which kernels a call with these arguments becomes, and why there are not fewer."""
         program, inputs = self._program_for(positional, keywords)
-        session = self._session_for([*inputs.values()], program)
+        session = session_for([*inputs.values()], bool(program.kept), self._client._session)
         return self._client._converse(_explaining(program, session))
-
-    def _session_for(self, tensors: list[Any], program: Program) -> str:
-        """On a cluster, a program must be where the unnamed tensors are. The session leads there.
-
-        Calls that use only named tensors spread over the replicas. Each has a session of its own,
-        so that a program which is missing is sent to the replica that missed it.
-        """
-        if session := session_of(tensors):
-            return session
-        may_spread = not program.kept and Handle in map(type, tensors)
-        return unique_id() if may_spread else self._client._session
 
     def _program_for(
         self, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -153,24 +142,6 @@ class Jitted:
             if not masks:
                 raise
             return masks
-
-
-def _calling(program: Program, call: Call, freed_afterwards: Sequence[Handle]) -> Dialogue:
-    preparations, is_lost = 0, not call.path
-    while True:
-        if is_lost:
-            yield program.preparation(call.session)
-            call, preparations = call._replace(path=program.path), preparations + 1
-        try:
-            result = yield call
-            break
-        except UnknownProgramError:
-            if preparations == MOST_PREPARATIONS:
-                raise
-            is_lost = True
-    for handle in freed_afterwards:
-        yield handle._freeing()
-    return result
 
 
 def _explaining(program: Program, session: str) -> Dialogue:

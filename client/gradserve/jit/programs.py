@@ -1,4 +1,4 @@
-"""Traces a function for one signature, and makes the requests that prepare and call its program."""
+"""Traces a function for one signature, and maps its calls' trees to a program's tensors."""
 
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from gradserve.handles import Handle
-from gradserve.http.calls import Call
-from gradserve.http.wire import Body
+from gradserve.jit.preparing import Preparation
 from gradserve.jit.signatures import Arguments
 from gradserve.tracing.buffers import buffered
 from gradserve.tracing.capture import Output, capture_on, keeping_symbolic
 from gradserve.tracing.trace import Trace
 from gradserve.tracing.values import Traced, is_contiguous, starts_as_array
-from gradserve_core.dtypes import NAMES
 
 
-class Program:
+class Program(Preparation):
     """`masks` has the places of the masks that keep their elements, and so are constants."""
 
     def __init__(
@@ -47,15 +45,9 @@ class Program:
         closed_over = {name: x for name, x in graph.inputs.items() if name not in places}
         self._handles = {name: x for name, x in closed_over.items() if isinstance(x, Handle)}
         constants = {name: x for name, x in closed_over.items() if name not in self._handles}
-        types = {
-            name: {"dtype": NAMES[x.dtype], "shape": x.shape}
-            for name, x in graph.inputs.items()
-            if name not in constants
-        }
+        inputs = {name: x for name, x in graph.inputs.items() if name not in constants}
         outputs = {str(number): each.name for number, each in enumerate(graph.value.outputs)}
-        self._body = Body(
-            {"inputs": types, "constants": constants, "steps": graph.steps, "outputs": outputs}
-        )
+        super().__init__(inputs, constants, graph.steps, outputs)
         self.kept = list(compress(outputs, kept))
         # This is the number of tensor bytes in a call's reply.
         self.reply_bytes = sum(
@@ -67,17 +59,6 @@ class Program:
             (next(keys), None) if isinstance(leaf, Output) else (None, deepcopy(leaf))
             for leaf in graph.value.leaves
         ]
-        # This is the path of its calls, once a server has said what its hash is.
-        self.path = ""
-
-    def preparation(self, session: str) -> Call:
-        return Call("POST", "programs", self._body, pick=self._note_path, session=session)
-
-    def _note_path(self, reply: Any) -> tuple[Sequence[str], Sequence[str]]:
-        if not reply["program"].isalnum():
-            raise ValueError("that is no hash of a program")
-        self.path = f"programs/{reply['program']}"
-        return reply["kernels"], reply["cuts"]
 
     def inputs(self, leaves: Sequence[Any]) -> dict[str, Any]:
         inputs = dict(self._handles)

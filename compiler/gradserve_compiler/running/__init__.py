@@ -20,6 +20,20 @@ from gradserve_kernels.runtime.job import (
 
 # A spec with its launch plan takes as much memory as this many calls that share one.
 CALLS_PER_SPEC = 4
+# On a GPU these queue nothing but their own kernels, so a CUDA graph can hold them.
+QUEUING = {
+    f"gradserve_kernels.{name}"
+    for name in [
+        "elementwise",
+        "generated",
+        "index.gather",
+        "index.search",
+        "reduce.backward",
+        "reduce.forward",
+        "scan.backward",
+        "scan.forward",
+    ]
+}
 
 
 class Backend(NamedTuple):
@@ -86,6 +100,13 @@ class Schedule:
         return len(self.calls) + sum(
             len(loop.turns) * (1 + loop.body.kernel_runs) for loop in self._loops
         )
+
+    @cached_property
+    def only_queues(self) -> bool:
+        """This is true if a caller's CUDA graph can hold all of it."""
+        calls = [call for call in self.calls if type(call.spec) is not Loop]
+        is_queued = all(call.family in QUEUING for call in calls)
+        return is_queued and all(loop.body.only_queues for loop in self._loops)
 
     @cached_property
     def cpu_workspace(self) -> int:

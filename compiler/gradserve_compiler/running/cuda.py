@@ -4,7 +4,7 @@ from typing import Any
 
 import cupy
 
-from gradserve_compiler.running import Backend, Bound, KernelCall
+from gradserve_compiler.running import QUEUING, Backend, Bound, KernelCall
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.cuda.moving.cuda import move
 from gradserve_kernels.runtime.cuda.recording import Recorder, active_recorder
@@ -12,20 +12,6 @@ from gradserve_kernels.runtime.cuda.runtime import aligned, copy, pace
 from gradserve_kernels.runtime.job import Array, implementation
 
 _BACKEND = Backend(cupy.empty, copy, pace, lambda call, given: call.run("cuda", given))
-# These queue nothing but their own kernels, so a CUDA graph can hold them.
-_QUEUING = {
-    f"gradserve_kernels.{name}"
-    for name in [
-        "elementwise",
-        "generated",
-        "index.gather",
-        "index.search",
-        "reduce.backward",
-        "reduce.forward",
-        "scan.backward",
-        "scan.forward",
-    ]
-}
 # These have a `record` of their own.
 _RECORDING = {"gradserve_kernels.linalg.matmul", "gradserve_kernels.index.verdict"}
 
@@ -36,7 +22,7 @@ def _recording_into(recorder: Recorder) -> Backend:
         move(target.data.ptr, source.data.ptr, target.nbytes)
 
     def launch(call: KernelCall, arguments: dict[str, Any]) -> None:
-        if call.family in _QUEUING and call.work <= SLICE_WORK:
+        if call.family in QUEUING and call.work <= SLICE_WORK:
             recorder.capture(call.work)
             call.run("cuda", arguments)
         elif call.family in _RECORDING:

@@ -3,7 +3,7 @@
 from gradserve_kernels.index.topk_backward import Scatter
 from gradserve_kernels.index.topk_backward.faults import bad_index
 from gradserve_kernels.index.topk_backward.plan import plan
-from gradserve_kernels.runtime.cuda.runtime import Flag, clear, scratch, start
+from gradserve_kernels.runtime.cuda.runtime import Flag, clear, is_capturing, scratch, start
 from gradserve_kernels.runtime.job import Array
 
 
@@ -12,15 +12,23 @@ def run(scatter: Scatter, indices: Array, out_grad: Array, x_grad: Array) -> Non
         clear(x_grad)
         return
     chosen = plan(scatter.lanes, scatter.k, x_grad.itemsize, indices.itemsize)
+
+    def write() -> None:
+        if chosen.tiles is None:
+            start(chosen.write, indices, out_grad, clear(x_grad), chosen.scatter)
+        else:
+            start(chosen.write, indices, out_grad, x_grad, chosen.scatter, chosen.tiles)
+
+    if is_capturing():
+        # A CUDA graph cannot wait for the check. The scatter stays in bounds without it.
+        write()
+        return
     seen = clear(scratch(chosen.bitmap_bytes)) if chosen.bitmap_bytes else 0
     # The host waits for the check alone, so the GPU has the scatter to go on with meanwhile.
     with Flag() as fault:
         start(chosen.check, indices, chosen.scatter, seen, fault.address)
         fault.mark()
-        if chosen.tiles is None:
-            start(chosen.write, indices, out_grad, clear(x_grad), chosen.scatter)
-        else:
-            start(chosen.write, indices, out_grad, x_grad, chosen.scatter, chosen.tiles)
+        write()
     if fault.value:
         entry = fault.value - 1
         raise bad_index(scatter, indices.shape, entry, int(indices.reshape(-1)[entry]))

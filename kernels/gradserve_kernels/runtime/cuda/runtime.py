@@ -51,6 +51,11 @@ def synchronize() -> None:
     _queued.work = 0
 
 
+def is_capturing() -> bool:
+    """Returns whether the current stream is being recorded into a CUDA graph."""
+    return bool(cupy.cuda.get_current_stream().is_capturing())
+
+
 def transfer(target: int, source: int, size: int) -> None:
     """Queues a copy of `size` bytes between two addresses, of the host or of the GPU."""
     runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()

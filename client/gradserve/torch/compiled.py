@@ -1,0 +1,171 @@
+"""Presents a call to torch.compile and other tracers as two custom ops: forward and backward."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from gradserve import registry
+from gradserve.adapters import ops
+from gradserve.adapters.calls import Call, Context, picked, places_of
+from gradserve.adapters.formulas import Places
+from gradserve.adapters.functions import Function, Leaf, TracedFunction
+from gradserve.adapters.skeletons import Skeleton
+from gradserve.torch import eager
+from gradserve.torch.tensors import TORCH, TORCH_DTYPES, natively, run, types_of
+
+
+class _Kept:
+    """Its attributes are traced functions, which a compiled program may use at any time.
+
+    torch.compile can read an attribute of a global object with no guard on its other attributes.
+    """
+
+
+_kept = _Kept()
+
+
+class _Recipe(NamedTuple):
+    """An op's arguments can only be plain values, so it gets this as one string of JSON."""
+
+    described: Any
+    engine: int
+    # These inputs need gradients.
+    wanted: Places
+
+    def resolved(self, inputs: Sequence[Any]) -> tuple[Call, Context]:
+        call, context = self.described.resolved(TORCH, registry.find(self.engine), types_of(inputs))
+        return call.with_slopes(self.wanted), context
+
+    @property
+    def whole_call(self) -> Call | None:
+        """A traced function has its call without the inputs' shapes, which may be symbolic."""
+        if isinstance(self.described, Function):
+            call: Call = registry.find(self.described.key).call
+            return call.with_slopes(self.wanted)
+        return None
+
+
+def traced(source: int, arguments: Skeleton, leaves: tuple[Leaf, ...]) -> tuple[int, Skeleton]:
+    """Returns the function's registry key, and its result's skeleton."""
+    key = _trace_and_keep(source, _constant(arguments), _constant(leaves))
+    return key, getattr(_kept, f"at_{key}").result
+
+
+def apply(described: Any, engine: int, inputs: Sequence[Any]) -> Sequence[Any]:
+    """A function's outputs may be followed by its slopes."""
+    fields = tuple([getattr(described, name) for name in described.__match_args__])
+    wanted = eager.needing_gradients(inputs)
+    recipe = _to_recipe(type(described).__name__, _constant(fields), _constant(engine), wanted)
+    outputs: Sequence[Any] = _forward_op(list(inputs), recipe)
+    return outputs
+
+
+def _constant(value: Any) -> Any:
+    """Undoes torch.compile's turning a number into a symbol once it has seen the number change."""
+    if not torch.compiler.is_compiling():
+        return value
+    if isinstance(value, int | float):
+        return guard_scalar(value)
+    if type(value) is list or type(value) is tuple:
+        return type(value)([_constant(each) for each in value])
+    if type(value) is dict:
+        return {key: _constant(each) for key, each in value.items()}
+    return value
+
+
+def _keep_traced(source: int, arguments: Skeleton, leaves: tuple[Leaf, ...]) -> int:
+    found = TracedFunction(TORCH, source, arguments, leaves, is_compiling=True)
+    setattr(_kept, f"at_{id(found)}", found)
+    return id(found)
+
+
+_to_recipe = torch.compiler.assume_constant_result(lambda *fields: json.dumps(fields, default=int))
+_trace_and_keep = torch.compiler.assume_constant_result(_keep_traced)
+
+
+@lru_cache(maxsize=1024)
+def _from_recipe(recipe: str) -> _Recipe:
+    kind, fields, engine, wanted = json.loads(recipe)
+    fields = [tuple(each) if isinstance(each, list) else each for each in fields]
+    return _Recipe(getattr(ops, kind, Function)(*fields), engine, tuple(wanted))
+
+
+def _forward(inputs: list[Any], recipe: str) -> list[Any]:
+    return run(*_from_recipe(recipe).resolved(inputs), inputs)
+
+
+def _fake_forward(inputs: list[Any], recipe: str) -> list[Any]:
+    if call := (found := _from_recipe(recipe)).whole_call:
+        x = next((each for each in inputs if each.is_cuda), inputs[0])
+        return [x.new_empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in call.outputs]
+    return natively(lambda framework, given: found.described.forward(framework, *given), inputs)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
+    tensors, ctx.recipe = inputs
+    described, engine, _ = found = _from_recipe(ctx.recipe)
+    call = found.whole_call
+    # The recipe has only the keys of the client and the function, and the caller may drop those
+    # objects before the backward.
+    ctx.alive = [registry.find(key) for key in (engine, described.key if call else 0) if key]
+    if not described.reads_inputs:
+        tensors = [each.new_empty(()).expand(each.shape) for each in tensors]
+    ctx.sloped = call.sloped if call else ()
+    ctx.save_for_backward(*tensors, *output[len(output) - len(ctx.sloped) if call else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, seeds: list[Any]) -> tuple[Any, ...]:
+    tensors, needs = list(ctx.saved_tensors), ctx.needs_input_grad[0]
+    inputs, wanted, seeded = tensors[: len(needs)], places_of(needs), places_of(seeds)
+    if not seeded:
+        return [None] * len(needs), None
+    given = tensors, list(picked(seeds, seeded)), list(needs), list(seeded), ctx.recipe
+    # A backward that is recorded for a second one is never part of a compiled program.
+    gradients = eager.scaled_slopes(ctx.sloped, tensors[len(needs) :], wanted, seeds) or (
+        eager.differentiably(*_pulling_back(*given))
+        if torch.is_grad_enabled()
+        else _backward_op(*given)
+    )
+    return eager.placed(gradients, wanted, [(x.device, x.dtype) for x in inputs]), None
+
+
+def _pulling_back(
+    tensors: list[Any], seeds: list[Any], needs: list[bool], seeded: list[int], recipe: str
+) -> tuple[Call, Context, list[Any]]:
+    """`tensors` has the inputs, and then an op's indices or a function's slopes."""
+    call, context = _from_recipe(recipe).resolved(inputs := tensors[: len(needs)])
+    saved = call.saved(inputs, [None, *tensors[len(needs) :]])
+    return call.vjp(places_of(needs), tuple(seeded)), context, [*saved, *seeds]
+
+
+def _backward(tensors: list[Any], seeds: list[Any], needs: list[bool], *rest: Any) -> list[Any]:
+    gradients = run(*_pulling_back(tensors, seeds, needs, *rest))
+    homes = picked(tensors, places_of(needs))
+    return [each.to(x.device) for each, x in zip(gradients, homes, strict=True)]
+
+
+def _fake_backward(
+    tensors: list[Any], seeds: list[Any], needs: list[bool], *rest: Any
+) -> list[Any]:
+    return [x.new_empty(x.shape) for x in picked(tensors, places_of(needs))]
+
+
+def _custom_op(name: str, function: Any, arguments: str) -> Any:
+    # A request, a check of indices or cuBLAS cannot be captured, so Inductor cuts its CUDA graphs.
+    options = {"mutates_args": (), "tags": [torch.Tag.cudagraph_unsafe]}
+    schema = f"({arguments}, str recipe) -> Tensor[]"
+    return torch.library.custom_op(f"gradserve::{name}", function, schema=schema, **options)
+
+
+_forward_op = _custom_op("forward", _forward, "Tensor[] inputs")
+_forward_op.register_fake(_fake_forward)
+_forward_op.register_autograd(_differentiate, setup_context=_save)
+_backward_op = _custom_op(
+    "backward", _backward, "Tensor[] tensors, Tensor[] seeds, bool[] needs, int[] seeded"
+)
+_backward_op.register_fake(_fake_backward)

@@ -1,0 +1,96 @@
+"""Runs a call on PyTorch's tensors, with no regard to autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradserve.adapters.calls import Call, Context, Types
+from gradserve.adapters.framework import Framework
+from gradserve.clients import Client
+from gradserve_core.dtypes import BFLOAT16, NAMES, TensorType, unsupported_dtype
+
+TORCH_DTYPES = {dtype: getattr(torch, name) for dtype, name in NAMES.items()}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+class _Torch(Framework):
+    def reduce(self, name: str, x: Any, axes: Sequence[int], keepdim: bool) -> Any:
+        if (function := getattr(torch, name)) is not torch.prod:
+            return function(x, list(axes), keepdim)
+        # PyTorch's prod takes only one axis.
+        for axis in sorted(axes, reverse=True):
+            x = x.prod(axis, keepdim)
+        return x
+
+    def norm(self, x: Any, order: float, axes: Sequence[int], keepdim: bool) -> Any:
+        return torch.linalg.vector_norm(x, order, list(axes), keepdim)
+
+    def cumprod(self, x: Any, axis: int) -> Any:
+        return x.cumprod(axis)
+
+    def flip(self, x: Any, axes: Sequence[int]) -> Any:
+        return x.flip(list(axes))
+
+    def topk(self, x: Any, k: int, axis: int, largest: bool) -> Sequence[Any]:
+        return list(x.topk(k, axis, largest))
+
+    def assigned(self, x: Any, index: tuple[Any, ...], value: Any) -> Any:
+        result = x.clone()
+        result[index] = value
+        return result
+
+
+TORCH = _Torch()
+
+
+def _run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
+    """The outputs are on the first GPU that has an input, or else where the first input is."""
+    x = next((each for each in tensors if each.is_cuda), tensors[0])
+    stays_on_gpu = x.is_cuda and not isinstance(context.engine, Client)
+    if call.is_native and not (call.is_faster_on_gpu and stays_on_gpu and x.is_floating_point()):
+        return natively(call.forward, tensors)
+    arrays = [_exported(each, stays_on_gpu) for each in tensors]
+    return [_imported(each, x.device) for each in call.compute(context, arrays)]
+
+
+# Where torch.compile gives up on a frame, it would otherwise go on to compile the client.
+run: Callable[[Call, Context, Sequence[Any]], list[Any]] = torch.compiler.disable(_run)
+
+
+def natively(forward: Any, tensors: Sequence[Any]) -> list[Any]:
+    # The derivatives need the result in x's dtype.
+    with torch.autocast(tensors[0].device.type if tensors[0].is_cuda else "cpu", enabled=False):
+        return [each.contiguous() for each in forward(TORCH, tensors)]
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def types_of(tensors: Sequence[Any]) -> Types:
+    for each in tensors:
+        if each.dtype not in _NUMPY_DTYPES:
+            raise unsupported_dtype("a tensor", dtype_name(each))
+    return tuple([TensorType(tuple(each.shape), _NUMPY_DTYPES[each.dtype]) for each in tensors])
+
+
+def _exported(tensor: Any, stays_on_gpu: bool) -> Any:
+    """The kernels in this process take CUDA tensors as they are."""
+    if tensor._is_zerotensor():
+        # Forward mode makes these, which have no memory.
+        tensor = tensor.clone()
+    if stays_on_gpu and tensor.is_cuda:
+        return tensor
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def _imported(array: Any, device: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
