@@ -134,14 +134,18 @@ def on_device(array, device, dtype=None):
     return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
 
-def prepare(job, arrays, form, device, is_compiled=False, dtype=None):
-    """Gives a function that makes a first call, and returns its flat results and a later call."""
-    xp = Library(
+def library_on(device):
+    return Library(
         torch,
         arange=partial(torch.arange, device=device),
         astype=lambda x, dtype: x.to(dtype),
         softplus=torch.nn.functional.softplus,
     )
+
+
+def prepare(job, arrays, form, device, is_compiled=False, dtype=None):
+    """Gives a function that makes a first call, and returns its flat results and a later call."""
+    xp = library_on(device)
     compiled = partial(torch.compile, dynamic=False) if is_compiled else _unchanged
     large = [on_device(each, device, dtype) for each in arrays.large]
     # A compiled graph has no second backward pass, so there the whole product is compiled.

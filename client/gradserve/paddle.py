@@ -74,7 +74,7 @@ class Offload(OffloadBase):
         types = tuple(TensorType(tuple(x.shape), _numpy_dtype(x)) for x in inputs)
         call, context = described.resolved(_PADDLE, registry.find(self._engine), types)
         sloped = call.with_slopes(_needing_gradients(inputs) if paddle.is_grad_enabled() else ())
-        outputs: Sequence[Any] = _Call.apply(sloped, context, *inputs)
+        outputs: Sequence[Any] = _Call.apply(sloped, context, list(inputs))
         return outputs[: len(call.outputs)]
 
     def _cast(self, x: Any, dtype: Any) -> Any:
@@ -87,10 +87,13 @@ class Offload(OffloadBase):
 
 
 class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Its backward applies this layer to another call, so that derivatives nest to any order."""
+    """Its backward applies this layer to another call, so that derivatives nest to any order.
+
+    The inputs come as one list. Otherwise `paddle.grad` for only some of them would fail.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: Call, context: Context, *inputs: Any) -> list[Any]:
+    def forward(ctx: Any, call: Call, context: Context, inputs: list[Any]) -> list[Any]:
         ctx.call, ctx.context, outputs = call, context, _run(call, context, inputs)
         ctx.wanted, ctx.homes = _needing_gradients(inputs), [(x.place, x.dtype) for x in inputs]
         ctx.save_for_backward(*(saved := call.saved(inputs, outputs)))
@@ -112,10 +115,10 @@ class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
             gradients = [seeds[0].astype(each.dtype) * each for each in ctx.slopes]
         else:
             given = [*saved, *picked(seeds, seeded)]
-            gradients = _Call.apply(call.vjp(wanted, seeded), ctx.context, *given)
+            gradients = _Call.apply(call.vjp(wanted, seeded), ctx.context, given)
         pairs = zip(gradients, picked(ctx.homes, wanted), strict=True)
         moved = [_moved(each, *home) for each, home in pairs]
-        return tuple(spread(moved, wanted, len(ctx.homes)))
+        return (spread(moved, wanted, len(ctx.homes)),)
 
 
 def _run(call: Call, context: Context, inputs: Sequence[Any]) -> list[Any]:

@@ -101,6 +101,11 @@ def test_trees_and_paddles_own_names(ops):
     adapted.assert_own_names_work(ops, leaf, "float32")
 
 
+def test_a_gradient_for_only_one_of_two_inputs_that_need_one(ops):
+    x, y = leaf([2.0]), leaf([3.0])
+    assert gradient(ops.function(np.multiply)(x, y), y).item() == 2
+
+
 def test_a_scalar_loss_costs_one_request(client, server):
     loss = Offload(client).function(lambda shift: book(shift, HAZARD, CASH)[0])
     with adapted.counting(server) as counted:
@@ -109,9 +114,10 @@ def test_a_scalar_loss_costs_one_request(client, server):
 
 
 def test_a_static_graph_is_refused(ops):
-    for call in (ops.prod, ops.function(np.prod)):
-        with pytest.raises(NotImplementedError, match="eager mode"):
-            paddle.jit.to_static(lambda x, call=call: call(x), full_graph=True)(leaf([1.0]))
+    with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
+        for call in (ops.prod, ops.function(np.prod)):
+            with pytest.raises(NotImplementedError, match="eager mode"):
+                call(paddle.ones([1]))
 
 
 def test_an_input_that_changed_in_place_is_refused(ops):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from gradserve.adapters.calls import Description
 from gradserve.adapters.functions import Leaf

@@ -1,6 +1,5 @@
 """Attaches a call to PyTorch's autograd and to torch.func."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,9 +29,11 @@ def needing_gradients(inputs: Sequence[Any]) -> Places:
 
 def differentiably(call: Call, context: Context, tensors: Sequence[Any]) -> Sequence[Any]:
     # An ordinary backward records nothing, and going through `apply` would show in a small step.
-    if not (torch.is_grad_enabled() or is_transforming()):
+    if not ((is_transformed := is_transforming()) or torch.is_grad_enabled()):
         return run(call, context, tensors)
-    outputs: Sequence[Any] = _Call.apply(call, context, *tensors)
+    outputs: Sequence[Any] = (_Call if is_transformed else _PlainCall).apply(
+        call, context, *tensors
+    )
     return outputs
 
 
@@ -50,7 +51,10 @@ def scaled_slopes(
 
 def placed(gradients: Sequence[Any], wanted: Places, homes: Sequence[Any]) -> list[Any]:
     """Gives each input its gradient or None. `homes` has each one's device and dtype."""
-    moved = [each.to(*homes[place]) for each, place in zip(gradients, wanted, strict=True)]
+    moved = [
+        x if (x.device, x.dtype) == homes[place] else x.to(*homes[place])
+        for x, place in zip(gradients, wanted, strict=True)
+    ]
     return spread(moved, wanted, len(homes))
 
 
@@ -71,6 +75,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         call, wanted, seeded = ctx.call, places_of(ctx.needs_input_grad[2:]), places_of(seeds)
         if not (wanted and seeded):
@@ -101,5 +106,12 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         return _Call.apply(call.vmap(places_of(axes[2:]), size), context, *inputs), 0
 
 
-# `apply` inspects this signature on every call, which is slow unless it is stored.
-_Call.forward.__signature__ = inspect.signature(_Call.forward)  # type: ignore[attr-defined]
+class _PlainCall(torch.autograd.Function):  # type: ignore[misc]
+    """This serves plain autograd. A separate `setup_context` makes each call much slower."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
+        _Call.setup_context(ctx, arguments, outputs := _Call.forward(*arguments))
+        return outputs
+
+    backward = staticmethod(_Call.backward)

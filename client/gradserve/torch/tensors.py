@@ -1,6 +1,7 @@
 """Runs a call on PyTorch's tensors, with no regard to autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class _Torch(Framework):
 TORCH = _Torch()
 
 
-def _run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
+def run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
     """The outputs are on the first GPU that has an input, or else where the first input is."""
     x = next((each for each in tensors if each.is_cuda), tensors[0])
     stays_on_gpu = x.is_cuda and not isinstance(context.engine, Client)
@@ -55,13 +56,10 @@ def _run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
     return [_imported(each, x.device) for each in call.compute(context, arrays)]
 
 
-# Where torch.compile gives up on a frame, it would otherwise go on to compile the client.
-run: Callable[[Call, Context, Sequence[Any]], list[Any]] = torch.compiler.disable(_run)
-
-
 def natively(forward: Any, tensors: Sequence[Any]) -> list[Any]:
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
     # The derivatives need the result in x's dtype.
-    with torch.autocast(tensors[0].device.type if tensors[0].is_cuda else "cpu", enabled=False):
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
         return [each.contiguous() for each in forward(TORCH, tensors)]
 
 
