@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from gradserve import registry
-from gradserve.adapters.calls import Call, Context, Description, picked, places_of, spread
+from gradserve.adapters.calls import Call, Context, Description, picked, places_of
 from gradserve.adapters.formulas import Places
 from gradserve.adapters.framework import Framework
 from gradserve.adapters.offload import OffloadBase
@@ -72,10 +72,9 @@ class Offload(OffloadBase):
         if not paddle.in_dynamic_mode():
             raise NotImplementedError(_ONLY_EAGER)
         types = tuple(TensorType(tuple(x.shape), _numpy_dtype(x)) for x in inputs)
-        call, context = described.resolved(_PADDLE, registry.find(self._engine), types)
-        sloped = call.with_slopes(_needing_gradients(inputs) if paddle.is_grad_enabled() else ())
-        outputs: Sequence[Any] = _Call.apply(sloped, context, list(inputs))
-        return outputs[: len(call.outputs)]
+        return _differentiably(
+            *described.resolved(_PADDLE, registry.find(self._engine), types), inputs
+        )
 
     def _cast(self, x: Any, dtype: Any) -> Any:
         return x.astype(dtype)
@@ -86,39 +85,53 @@ class Offload(OffloadBase):
         return _imported(np.array(value, _numpy_dtype(x)), x.place)
 
 
-class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Its backward applies this layer to another call, so that derivatives nest to any order.
+class _Application:
+    """A call with its inputs, which Paddle passes on to a layer without looking into it."""
 
-    The inputs come as one list. Otherwise `paddle.grad` for only some of them would fail.
-    """
+    def __init__(self, call: Call, context: Context, inputs: Sequence[Any], wanted: Places) -> None:
+        self.call, self.context, self.inputs, self.wanted = call, context, inputs, wanted
+
+
+def _differentiably(call: Call, context: Context, inputs: Sequence[Any]) -> Sequence[Any]:
+    needs = [not x.stop_gradient and has_gradient(_numpy_dtype(x)) for x in inputs]
+    if not (paddle.is_grad_enabled() and (wanted := places_of(needs))):
+        with paddle.no_grad():
+            return _run(call, context, inputs)
+    # The layer gets one list of only the inputs that need gradients. In any other form, Paddle
+    # fails if `paddle.grad` asks for only some of them.
+    application = _Application(call.with_slopes(wanted), context, inputs, wanted)
+    outputs: Sequence[Any] = _Layer.apply(application, list(picked(inputs, wanted)))
+    return outputs
+
+
+class _Layer(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Its backward applies this layer to another call, so that derivatives nest to any order."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, context: Context, inputs: list[Any]) -> list[Any]:
-        ctx.call, ctx.context, outputs = call, context, _run(call, context, inputs)
-        ctx.wanted, ctx.homes = _needing_gradients(inputs), [(x.place, x.dtype) for x in inputs]
-        ctx.save_for_backward(*(saved := call.saved(inputs, outputs)))
+    def forward(ctx: Any, given: _Application, varying: list[Any]) -> list[Any]:
+        call, ctx.context, ctx.wanted = given.call, given.context, given.wanted
+        ctx.call, ctx.homes = call, [(x.place, x.dtype) for x in varying]
+        outputs = _run(call, given.context, given.inputs)
+        ctx.save_for_backward(*(saved := call.saved(given.inputs, outputs)))
         ctx.versions = [each.inplace_version for each in saved]
         count = len(outputs) - len(call.sloped)
-        ctx.slopes = [each.detach() for each in outputs[count:]]
-        constant = [x for n, x in enumerate(outputs) if n >= count or n not in call.varying]
-        ctx.mark_non_differentiable(*constant)
+        outputs, ctx.slopes = outputs[:count], outputs[count:]
+        ctx.mark_non_differentiable(*[x for n, x in enumerate(outputs) if n not in call.varying])
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        call, wanted, saved, seeded = ctx.call, ctx.wanted, ctx.saved_tensor(), places_of(seeds)
+        saved, seeded = ctx.saved_tensor(), places_of(seeds)
         # Paddle detects in-place changes for its own ops, but not for a PyLayer.
         if [each.inplace_version for each in saved] != ctx.versions:
             raise RuntimeError("a tensor that this gradient needs was changed in place")
-        if call.sloped and seeded == (0,) and not paddle.is_grad_enabled():
-            gradients = [seeds[0].astype(each.dtype) * each for each in ctx.slopes]
+        if ctx.slopes and seeded == (0,) and not paddle.is_grad_enabled():
+            gradients: Sequence[Any] = [seeds[0].astype(each.dtype) * each for each in ctx.slopes]
         else:
             given = [*saved, *picked(seeds, seeded)]
-            gradients = _Call.apply(call.vjp(wanted, seeded), ctx.context, given)
-        pairs = zip(gradients, picked(ctx.homes, wanted), strict=True)
-        moved = [_moved(each, *home) for each, home in pairs]
-        return (spread(moved, wanted, len(ctx.homes)),)
+            gradients = _differentiably(ctx.call.vjp(ctx.wanted, seeded), ctx.context, given)
+        return ([_moved(x, *home) for x, home in zip(gradients, ctx.homes, strict=True)],)
 
 
 def _run(call: Call, context: Context, inputs: Sequence[Any]) -> list[Any]:
@@ -131,10 +144,6 @@ def _run(call: Call, context: Context, inputs: Sequence[Any]) -> list[Any]:
         return list(call.forward(_PADDLE, inputs))
     out, *indices = call.forward(_PADDLE, [x.astype("float32") for x in inputs])
     return [out.astype(dtype), *indices]
-
-
-def _needing_gradients(inputs: Sequence[Any]) -> Places:
-    return places_of([not x.stop_gradient and has_gradient(_numpy_dtype(x)) for x in inputs])
 
 
 def _moved(tensor: Any, place: Any, dtype: Any) -> Any:
