@@ -15,7 +15,6 @@ from gradserve import registry
 from gradserve.adapters.calls import Call, Context, Description, picked, places_of, spread
 from gradserve.adapters.framework import Framework
 from gradserve.adapters.offload import OffloadBase
-from gradserve.clients import Client
 from gradserve_core.dtypes import (
     NAMES,
     DType,
@@ -118,7 +117,7 @@ def _eagerly(*inputs: Any, call: Call, context: Context) -> Sequence[Any]:
     if call.is_native:
         return call.forward(_JAX, arrays)
     is_on_gpu = all(device.platform == "gpu" for device in arrays[0].devices())
-    if not is_on_gpu or isinstance(context.engine, Client):
+    if not (is_on_gpu and context.is_in_process):
         arrays = list(map(np.asarray, arrays))
     return list(map(jnp.asarray, call.compute(context, arrays)))
 
@@ -127,7 +126,7 @@ def _in_a_program(is_on_gpu: bool, *inputs: Any, call: Call, context: Context) -
     if call.is_native:
         return call.forward(_JAX, inputs)
     results = [jax.ShapeDtypeStruct(*each) for each in call.outputs]
-    if is_on_gpu and not isinstance(context.engine, Client):
+    if is_on_gpu and context.is_in_process:
         foreign = import_module("gradserve_kernels.foreign")
         on_gpu = foreign.as_buffer_callback(partial(call.compute, context))
         buffers = import_module("jax.experimental.buffer_callback")

@@ -11,7 +11,6 @@ from gradserve.adapters.calls import Call, Context, Description, picked, places_
 from gradserve.adapters.formulas import Places
 from gradserve.adapters.framework import Framework
 from gradserve.adapters.offload import OffloadBase
-from gradserve.clients import Client
 from gradserve_core.dtypes import (
     BFLOAT16,
     NAMES,
@@ -156,7 +155,7 @@ def _exported(tensor: Any, context: Context) -> Any:
 
     Paddle gives bfloat16 to NumPy as uint16, so the array is viewed in its true dtype.
     """
-    if tensor.place.is_gpu_place() and not isinstance(context.engine, Client):
+    if tensor.place.is_gpu_place() and context.is_in_process:
         return tensor
     return tensor.numpy().view(_numpy_dtype(tensor))
 

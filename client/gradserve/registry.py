@@ -1,5 +1,6 @@
 """Finds objects by id, since a compiled program cannot hold them. It keeps none alive."""
 
+from functools import cache
 from importlib import import_module
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -23,8 +24,13 @@ class Findable:
 
 def find(key: int) -> Any:
     if key == IN_PROCESS:
-        # The import is late, since a client-only install cannot run the kernels.
-        return import_module("gradserve_compiler.in_process").ENGINE
+        return _in_process()
     if (found := _objects.get(key)) is None:
         raise GradserveError("the client or a handle that this program was compiled with is gone")
     return found
+
+
+@cache
+def _in_process() -> Any:
+    # The import is late, since a client-only install cannot run the kernels.
+    return import_module("gradserve_compiler.in_process").ENGINE

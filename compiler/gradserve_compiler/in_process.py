@@ -10,7 +10,7 @@ from gradserve_compiler.disk_cache import DiskCache
 from gradserve_compiler.long_programs import SentSteps
 from gradserve_compiler.planner import BLOCK_BYTES, Planner
 from gradserve_compiler.plans import Request
-from gradserve_compiler.prepared import target_of
+from gradserve_compiler.prepared import MOST_RECORDED, target_of
 from gradserve_compiler.reading.requests import INPUTS
 from gradserve_compiler.recipes import Compiled, Recipe
 from gradserve_compiler.running import Bound
@@ -23,6 +23,7 @@ from gradserve_kernels.devices import device_of
 from gradserve_kernels.in_process import InProcess
 from gradserve_kernels.runtime.device import Device
 from gradserve_kernels.runtime.job import Job
+from gradserve_kernels.torch_replay import replay_for
 
 PLANNER = Planner()
 MOST_CACHED_BYTES = 2**30
@@ -40,18 +41,34 @@ class _Engine(InProcess):
         plans: dict[object, Any],
     ) -> list[Any]:
         """The caller keeps `plans` for these steps and these types of inputs."""
-        with foreign.CallerStream(inputs.values()) as caller:
-            tensors = {INPUTS + name: caller.as_array(each) for name, each in inputs.items()}
+        given = {INPUTS + name: each for name, each in inputs.items()}
+        if not ((replay := plans.get("replay")) and (found := replay(given))):
+            found = self._run(given, steps, outputs, is_prepared, plans)
+        return [found[f"outputs.{number}"] for number in range(len(outputs))]
+
+    def _run(
+        self,
+        given: Mapping[str, Any],
+        steps: Sequence[Any],
+        outputs: Sequence[str],
+        is_prepared: bool,
+        plans: dict[object, Any],
+    ) -> dict[str, Any]:
+        with foreign.CallerStream(given.values()) as caller:
+            tensors = {field: caller.as_array(each) for field, each in given.items()}
             device = device_of(tensors)
             if (job := plans.get(device.name)) is None:
                 types = {field: TensorType(x.shape, x.dtype) for field, x in tensors.items()}
                 job = plans[device.name] = _job(device, types, steps, outputs, is_prepared)
-            if caller.is_capturing and not cast(Bound, job.spec).schedule.only_queues:
+            only_queues = cast(Bound, job.spec).schedule.only_queues
+            if caller.is_capturing and not only_queues:
                 detail = "a CUDA graph cannot hold cuBLAS, a sort or a check of indices"
                 raise InvalidArgumentError(f"{detail}, and this call needs one; leave it outside")
             job = job._replace(inputs={field: tensors[field] for field in job.inputs})
             found = caller.run(device, job, {})
-        return [found[f"outputs.{number}"] for number in range(len(outputs))]
+        if only_queues and job.kernel_runs <= MOST_RECORDED and not plans.get("replay"):
+            plans["replay"] = replay_for(job, caller)
+        return found
 
 
 def _job(

@@ -10,7 +10,7 @@ import numpy as np
 from gradserve_core.dtypes import NAMES, DType, Shape
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_kernels.runtime.device import Device, is_cupy
-from gradserve_kernels.runtime.job import Array, Job
+from gradserve_kernels.runtime.job import GRANULE, Array, Job
 
 DLPACK_CUDA = 2
 _JAX, _BYTE = "jax.numpy", np.dtype(np.uint8)
@@ -30,6 +30,13 @@ class CallerStream:
         self._home = "" if self._tensor is None else _home(self._tensor)
         self._entered: list[Any] = []
         self.is_capturing = False
+        # This adds up all the scratch that was taken from PyTorch, whether it is freed or not.
+        self.allocated = 0
+
+    @property
+    def torch_device(self) -> Any:
+        """This is None unless the first foreign tensor is PyTorch's."""
+        return self._tensor.device if self._home == "torch" else None
 
     def __enter__(self) -> Self:
         if self._tensor is None:
@@ -43,7 +50,7 @@ class CallerStream:
         # Only PyTorch exposes its stream. For the others, DLPack makes CuPy wait for theirs.
         if is_torch:
             torch = sys.modules["torch"]
-            stream = _stream_at(torch.cuda.current_stream(index).cuda_stream, index)
+            stream = stream_at(torch.cuda.current_stream(index).cuda_stream, index)
             for context in (stream, cupy.cuda.using_allocator(self._allocate)):
                 context.__enter__()
                 self._entered.append(context)
@@ -98,6 +105,7 @@ class CallerStream:
         return torch.empty(shape, dtype=getattr(torch, NAMES[dtype]), device=self._tensor.device)
 
     def _allocate(self, size: int) -> Any:
+        self.allocated += size + -size % GRANULE
         return _pointer(self._empty((size,), _BYTE))
 
 
@@ -131,6 +139,10 @@ def _numpy_dtypes() -> dict[Any, DType]:
     return {getattr(sys.modules["torch"], name): dtype for dtype, name in NAMES.items()}
 
 
+def is_torch_on_gpu(value: Any) -> bool:
+    return _home(value) == "torch" and getattr(value, "is_cuda", False)
+
+
 def _is_foreign(value: object) -> bool:
     if type(value) is np.ndarray or is_cupy(value) or not hasattr(value, "__dlpack_device__"):
         return False
@@ -148,7 +160,7 @@ def as_buffer_callback(compute: Callable[[list[Array]], Sequence[Array]]) -> Cal
         from gradserve_kernels.runtime.cuda.runtime import copy
 
         index = buffers[0].__dlpack_device__()[1]
-        with cupy.cuda.Device(index), _stream_at(context.stream, index):
+        with cupy.cuda.Device(index), stream_at(context.stream, index):
             found = compute(list(map(cupy.from_dlpack, buffers)))
             for result, array in zip(results, found, strict=True):
                 copy(cupy.from_dlpack(result), array)
@@ -165,7 +177,7 @@ class _Handle:
 
 
 @lru_cache(maxsize=256)
-def _stream_at(address: int, index: int) -> Any:
+def stream_at(address: int, index: int) -> Any:
     """`index` is the current GPU's. Making the object anew would show in a small step."""
     import cupy
 

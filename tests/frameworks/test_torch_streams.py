@@ -10,6 +10,7 @@ import torch
 import gradserve
 import gradserve_kernels
 from gradserve.torch import Offload
+from gradserve_kernels.torch_replay import TorchReplay
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("pooled")]
 
@@ -128,3 +129,35 @@ def test_inductors_cuda_graphs():
         weights = torch.tensor(scale * adapted.WEIGHTS, device="cuda", requires_grad=True)
         found, wanted = (torch.autograd.grad(f(weights), weights)[0] for f in (compiled, native))
         torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("shape", [(64, 100), (3, 300_000)])
+def test_a_loop_is_replayed_from_graphs_and_sees_each_steps_data(monkeypatch, shape):
+    ops, recorded, record = Offload(), [], TorchReplay._recorded
+    monkeypatch.setattr(
+        TorchReplay, "_recorded", lambda *x: recorded.append(record(*x)) or recorded[-1]
+    )
+    offloaded = ops.function(lambda x: penalty(np, x))
+    torch.manual_seed(0)
+    x = torch.empty(shape, dtype=torch.float64, device="cuda", requires_grad=True)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for step in range(12):
+                x.data.normal_(0, 1e-3)
+                if step == 8:
+                    torch.cuda.empty_cache()
+                ours = ops.logsumexp(ops.cumprod(1 + x, 1), 1).sum() + offloaded(x)
+                native = torch.logsumexp(torch.cumprod(1 + x, 1), 1).sum() + penalty(torch, x)
+                pair = [torch.autograd.grad(each, x)[0].cpu() for each in (ours, native)]
+                torch.testing.assert_close(*pair)
+    assert all(recorded)
+    assert len(recorded) >= 3
+
+
+def test_a_replay_takes_strided_and_unaligned_tensors():
+    whole, ones = torch.ones(9, 301, device="cuda"), torch.ones(9, 300, device="cuda")
+    flat = whole.reshape(-1)[1:2701].view(9, 300)
+    for x in [ones, whole[:, 1:], flat] * 4:
+        found = gradserve_kernels.cumprod_grad(x, ones[:1].expand(9, 300), axis=1)
+        assert found[8].tolist() == list(range(300, 0, -1))

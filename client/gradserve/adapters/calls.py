@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from gradserve.adapters.formulas import Formula, Places
 from gradserve.adapters.framework import Framework
+from gradserve.registry import Findable
 from gradserve_core.dtypes import TensorType, has_gradient, tangent_dtype
 
 # A call holds its compiled program, so this many derivatives and batches of calls are kept.
@@ -21,6 +22,8 @@ class Context:
 
     def __init__(self, engine: Any, constants: Mapping[str, Any] = {}) -> None:
         self.engine, self.constants = engine, constants
+        # Only a client is in the registry. Asking for `Client`, an abstract class, would be slow.
+        self.is_in_process = not isinstance(engine, Findable)
 
 
 class Call:
@@ -169,6 +172,8 @@ def picked(items: Sequence[Any], places: Places) -> tuple[Any, ...]:
 
 def spread(items: Sequence[Any], places: Places, count: int) -> list[Any]:
     """Puts the items at their places in a list that is otherwise None."""
+    if len(places) == count:
+        return list(items)
     return list(map(dict(zip(places, items, strict=True)).get, range(count)))
 
 

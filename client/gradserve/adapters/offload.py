@@ -303,6 +303,8 @@ def _axes(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def _one_axis(axis: Any, rank: int) -> int:
+    if type(axis) is int and -rank <= axis < rank:
+        return axis % rank
     if len(axes := _axes(axis, rank)) != 1:
         raise InvalidArgumentError(f"this op takes one axis, not {axis}", "axis")
     return axes[0]

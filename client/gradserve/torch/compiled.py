@@ -15,7 +15,7 @@ from gradserve.adapters.formulas import Places
 from gradserve.adapters.functions import Function, Leaf, TracedFunction
 from gradserve.adapters.skeletons import Skeleton
 from gradserve.torch import eager
-from gradserve.torch.tensors import TORCH, TORCH_DTYPES, natively, run, types_of
+from gradserve.torch.tensors import TORCH, TORCH_DTYPES, first_on_gpu, natively, run, types_of
 
 
 class _Kept:
@@ -100,7 +100,7 @@ def _forward(inputs: list[Any], recipe: str) -> list[Any]:
 
 def _fake_forward(inputs: list[Any], recipe: str) -> list[Any]:
     if call := (found := _from_recipe(recipe)).whole_call:
-        x = next((each for each in inputs if each.is_cuda), inputs[0])
+        x = first_on_gpu(inputs)
         return [x.new_empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in call.outputs]
     return natively(lambda framework, given: found.described.forward(framework, *given), inputs)
 

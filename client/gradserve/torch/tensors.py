@@ -9,11 +9,11 @@ import torch
 
 from gradserve.adapters.calls import Call, Context, Types
 from gradserve.adapters.framework import Framework
-from gradserve.clients import Client
 from gradserve_core.dtypes import BFLOAT16, NAMES, TensorType, unsupported_dtype
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for dtype, name in NAMES.items()}
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_NAMES = {theirs: NAMES[ours] for ours, theirs in TORCH_DTYPES.items()}
 
 
 class _Torch(Framework):
@@ -48,12 +48,20 @@ TORCH = _Torch()
 
 def run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
     """The outputs are on the first GPU that has an input, or else where the first input is."""
-    x = next((each for each in tensors if each.is_cuda), tensors[0])
-    stays_on_gpu = x.is_cuda and not isinstance(context.engine, Client)
+    x = first_on_gpu(tensors)
+    stays_on_gpu = x.is_cuda and context.is_in_process
     if call.is_native and not (call.is_faster_on_gpu and stays_on_gpu and x.is_floating_point()):
         return natively(call.forward, tensors)
     arrays = [_exported(each, stays_on_gpu) for each in tensors]
     return [_imported(each, x.device) for each in call.compute(context, arrays)]
+
+
+def first_on_gpu(tensors: Sequence[Any]) -> Any:
+    """Returns the very first tensor if none is on a GPU."""
+    for each in tensors:
+        if each.is_cuda:
+            return each
+    return tensors[0]
 
 
 def natively(forward: Any, tensors: Sequence[Any]) -> list[Any]:
@@ -64,7 +72,7 @@ def natively(forward: Any, tensors: Sequence[Any]) -> list[Any]:
 
 
 def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
 
 
 def types_of(tensors: Sequence[Any]) -> Types:

@@ -11,6 +11,7 @@ from gradserve_core.dtypes import DType, Shape, Tensor, TensorType
 from gradserve_core.errors import InvalidArgumentError
 from gradserve_kernels.runtime.job import (
     GRANULE,
+    QUEUING,
     REPLAY_SCRATCH,
     Array,
     Culprit,
@@ -20,20 +21,6 @@ from gradserve_kernels.runtime.job import (
 
 # A spec with its launch plan takes as much memory as this many calls that share one.
 CALLS_PER_SPEC = 4
-# On a GPU these queue nothing but their own kernels, so a CUDA graph can hold them.
-QUEUING = {
-    f"gradserve_kernels.{name}"
-    for name in [
-        "elementwise",
-        "generated",
-        "index.gather",
-        "index.search",
-        "reduce.backward",
-        "reduce.forward",
-        "scan.backward",
-        "scan.forward",
-    ]
-}
 
 
 class Backend(NamedTuple):

@@ -4,12 +4,12 @@ from typing import Any
 
 import cupy
 
-from gradserve_compiler.running import QUEUING, Backend, Bound, KernelCall
+from gradserve_compiler.running import Backend, Bound, KernelCall
 from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
 from gradserve_kernels.runtime.cuda.moving.cuda import move
 from gradserve_kernels.runtime.cuda.recording import Recorder, active_recorder
 from gradserve_kernels.runtime.cuda.runtime import aligned, copy, pace
-from gradserve_kernels.runtime.job import Array, implementation
+from gradserve_kernels.runtime.job import QUEUING, Array, implementation
 
 _BACKEND = Backend(cupy.empty, copy, pace, lambda call, given: call.run("cuda", given))
 # These have a `record` of their own.

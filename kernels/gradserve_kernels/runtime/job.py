@@ -15,6 +15,20 @@ Array: TypeAlias = Any
 GRANULE = 512
 # A replay has one block for all its buffers, with room for gaps, and its libraries take more.
 REPLAY_SCRATCH = 3
+# On a GPU these families queue nothing but their own kernels, so a CUDA graph can hold them.
+QUEUING = {
+    f"gradserve_kernels.{name}"
+    for name in [
+        "elementwise",
+        "generated",
+        "index.gather",
+        "index.search",
+        "reduce.backward",
+        "reduce.forward",
+        "scan.backward",
+        "scan.forward",
+    ]
+}
 
 
 class Culprit(NamedTuple):
