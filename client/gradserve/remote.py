@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, wraps
 from itertools import compress
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 
@@ -163,16 +163,21 @@ class Remote(
             request.path, body, lambda reply: pick(*request.read(reply)), explain
         )
 
+    def _kernels(self, plans: dict[object, Any]) -> Self:
+        """Gives the frameworks' adapters the `OP_grad` methods."""
+        return self
+
     def _evaluate(
         self,
-        inputs: dict[str, Any],
+        given: Mapping[str, Any],
+        constants: Mapping[str, Any],
         steps: Sequence[Any],
         outputs: Sequence[str],
         is_prepared: bool,
         plans: dict[object, Any],
     ) -> Any:
         """Runs steps for the frameworks' adapters, which keep `plans` for these steps and types."""
-        named = {str(number): name for number, name in enumerate(outputs)}
+        inputs, named = {**given, **constants}, {str(n): name for n, name in enumerate(outputs)}
 
         def pick(reply: Any) -> list[Any]:
             return [reply["outputs"][key] for key in named]

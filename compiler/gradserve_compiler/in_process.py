@@ -31,29 +31,23 @@ MOST_CACHED_BYTES = 2**30
 _compiling = threading.Lock()
 
 
-class _Engine(InProcess):
+class _Engine:
+    """An adapter keeps `plans` for one call. For PyTorch's CUDA tensors they get a "replay"."""
+
+    def _kernels(self, plans: dict[object, Any]) -> InProcess:
+        return InProcess(plans)
+
     def _evaluate(
         self,
         inputs: Mapping[str, Any],
+        constants: Mapping[str, Any],
         steps: Sequence[Any],
         outputs: Sequence[str],
         is_prepared: bool,
         plans: dict[object, Any],
     ) -> list[Any]:
-        """The caller keeps `plans` for these steps and these types of inputs."""
-        given = {INPUTS + name: each for name, each in inputs.items()}
-        if not ((replay := plans.get("replay")) and (found := replay(given))):
-            found = self._run(given, steps, outputs, is_prepared, plans)
-        return [found[f"outputs.{number}"] for number in range(len(outputs))]
-
-    def _run(
-        self,
-        given: Mapping[str, Any],
-        steps: Sequence[Any],
-        outputs: Sequence[str],
-        is_prepared: bool,
-        plans: dict[object, Any],
-    ) -> dict[str, Any]:
+        given = {INPUTS + name: each for name, each in {**inputs, **constants}.items()}
+        names = [f"outputs.{number}" for number in range(len(outputs))]
         with foreign.CallerStream(given.values()) as caller:
             tensors = {field: caller.as_array(each) for field, each in given.items()}
             device = device_of(tensors)
@@ -67,8 +61,8 @@ class _Engine(InProcess):
             job = job._replace(inputs={field: tensors[field] for field in job.inputs})
             found = caller.run(device, job, {})
         if only_queues and job.kernel_runs <= MOST_RECORDED and not plans.get("replay"):
-            plans["replay"] = replay_for(job, caller)
-        return found
+            plans["replay"] = replay_for(job, caller, list(given)[: len(inputs)], names)
+        return [found[name] for name in names]
 
 
 def _job(

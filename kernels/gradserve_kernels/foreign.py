@@ -139,10 +139,6 @@ def _numpy_dtypes() -> dict[Any, DType]:
     return {getattr(sys.modules["torch"], name): dtype for dtype, name in NAMES.items()}
 
 
-def is_torch_on_gpu(value: Any) -> bool:
-    return _home(value) == "torch" and getattr(value, "is_cuda", False)
-
-
 def _is_foreign(value: object) -> bool:
     if type(value) is np.ndarray or is_cupy(value) or not hasattr(value, "__dlpack_device__"):
         return False

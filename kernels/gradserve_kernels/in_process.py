@@ -1,6 +1,6 @@
 """Computes gradients in this process, with the checks that the service uses."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -17,47 +17,33 @@ from gradserve_kernels.devices import device_of
 from gradserve_kernels.ops import OPS
 from gradserve_kernels.runtime.device import is_cupy
 from gradserve_kernels.runtime.job import QUEUING, Array, Job
-from gradserve_kernels.torch_replay import TorchReplay, replay_for
+from gradserve_kernels.torch_replay import replay_for
 
 _CHECKS = {op.name: op.check for op in OPS}
-MOST_REPLAYS = 256
-_replays: dict[Hashable, TorchReplay | None] = {}
 
 
 class InProcess(Gradients[Array, tuple[Array, Array]]):
+    def __init__(self, plans: dict[object, Any] | None = None) -> None:
+        """If `plans` is given, a call on PyTorch's CUDA tensors leaves its "replay" there."""
+        self._plans = plans
+
     def _compute(self, task: OpArguments) -> Any:
         if task.keep:
             raise InvalidArgumentError("keep needs a server to keep the gradient on", "keep")
-        options = pack_options(task.options)
-        key = None if task.into else _replay_key(task.op, options, task.tensors)
-        if key and (replay := _replays.get(key)) and (outputs := replay(task.tensors)):
-            return task.pick(outputs)
         with foreign.CallerStream([*task.tensors.values(), *task.into.values()]) as caller:
             tensors = as_arrays(task.tensors, caller.as_array)
             tensor_types = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
-            job = _checked(task.op, options, *tensor_types)
+            job = _checked(task.op, pack_options(task.options), *tensor_types)
             job = job._replace(inputs={name: tensors[name] for name in job.inputs})
             if into := {name: caller.as_destination(each) for name, each in task.into.items()}:
                 _check_destinations(job, into)
             outputs = caller.run(device_of(tensors | into), job, into)
-            if key and key not in _replays and job.family in QUEUING:
-                for old in list(_replays)[: 1 - MOST_REPLAYS]:
-                    _replays.pop(old, None)
-                _replays[key] = replay_for(job, caller)
+            if self._plans is not None and job.family in QUEUING and not self._plans.get("replay"):
+                self._plans["replay"] = replay_for(job, caller, list(tensors), list(outputs))
             return task.pick(outputs | {n: x for n, x in task.into.items() if n in outputs})
 
 
 ENGINE = InProcess()
-
-
-def _replay_key(op: str, options: bytes, tensors: Mapping[str, Any]) -> Hashable:
-    """Returns None unless all the tensors are PyTorch's, and on a GPU."""
-    key: list[Hashable] = [op, options]
-    for each in tensors.values():
-        if not foreign.is_torch_on_gpu(each):
-            return None
-        key += each.shape, each.dtype, each.device
-    return tuple(key)
 
 
 def _check_destinations(job: Job, into: Mapping[str, Any]) -> None:

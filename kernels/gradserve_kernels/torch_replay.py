@@ -5,63 +5,72 @@ step, so a set of addresses is recorded when it comes a second time.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradserve_core.dtypes import NAMES, TensorType
 from gradserve_kernels import foreign
-from gradserve_kernels.runtime.cuda.launch import SLICE_WORK
+from gradserve_kernels.runtime.cuda.launch import SLICE_WORK, round_up
 from gradserve_kernels.runtime.job import GRANULE, Job
 
 MOST_RECORDINGS = 256
 
 
-def replay_for(job: Job, caller: foreign.CallerStream) -> "TorchReplay | None":
-    """Takes a job that queues nothing but kernels, and that the caller has just run."""
+def replay_for(
+    job: Job, caller: foreign.CallerStream, inputs: Sequence[str], outputs: Sequence[str]
+) -> "TorchReplay | None":
+    """Takes a job that queues nothing but kernels, and that the caller has just run.
+
+    The replay takes and gives tensors in the order of those names.
+    """
     is_empty = not all(each.size for each in (*job.inputs.values(), *job.outputs.values()))
     if caller.torch_device is None or is_empty or job.work > SLICE_WORK:
         return None
+    if not job.inputs.keys() <= set(inputs):
+        # It has a constant on the host.
+        return None
     # Buffers that are freed on the way are used again, so the total may be far more than needed.
-    scratch_bytes = min(caller.allocated, 2 * job.scratch_bytes + 16 * GRANULE)
-    return TorchReplay(job, caller.torch_device, scratch_bytes + -scratch_bytes % GRANULE)
+    scratch_bytes = round_up(min(caller.allocated, 2 * job.scratch_bytes + 16 * GRANULE), GRANULE)
+    ordered = job._replace(
+        inputs={name: TensorType(x.shape, x.dtype) for name, x in job.inputs.items()},
+        outputs={name: job.outputs[name] for name in outputs},
+    )
+    return TorchReplay(
+        ordered, list(map(inputs.index, job.inputs)), caller.torch_device, scratch_bytes
+    )
 
 
 class TorchReplay:
-    def __init__(self, job: Job, device: Any, scratch_bytes: int) -> None:
+    """The job has types for its inputs, and `places` says where a call has each one."""
+
+    def __init__(self, job: Job, places: Sequence[int], device: Any, scratch_bytes: int) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._types = {name: TensorType(x.shape, x.dtype) for name, x in job.inputs.items()}
-        self._job, self._device, self._index = job._replace(inputs={}), device, device.index
-        self._outputs = [(x.shape, getattr(torch, NAMES[x.dtype])) for x in job.outputs.values()]
+        self._job, self._places, self._device, self._index = job, places, device, device.index
         self._scratch_bytes = scratch_bytes
+        self._buffers = [(x.shape, getattr(torch, NAMES[x.dtype])) for x in job.outputs.values()]
+        self._buffers += [((scratch_bytes,), torch.uint8)] * bool(scratch_bytes)
         # A set of addresses has None if it has come once, and no graph if recording it failed.
         self._graphs: dict[tuple[int, ...], Sequence[Any] | None] = {}
 
-    def __call__(self, given: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Returns the outputs, or None if the job must run in the ordinary way this time.
-
-        The inputs must have the job's shapes and dtypes.
-        """
-        torch, device, index, tensors = self._torch, self._device, self._index, []
-        for name in self._types:
-            x = given[name]
-            is_usual = isinstance(x, torch.Tensor) and x.is_cuda and x.get_device() == index
-            if not is_usual or x.is_conj() or x.is_neg():
+    def __call__(self, given: Sequence[Any]) -> list[Any] | None:
+        """Returns the outputs, or None if the job must run in the ordinary way this time."""
+        torch, device, index, inputs = self._torch, self._device, self._index, []
+        for place in self._places:
+            x = given[place]
+            if x.device != device or x.is_conj() or x.is_neg() or x._is_zerotensor():
                 return None
-            tensors.append(x.contiguous())
-        # These private functions take a twentieth of the time of the public ones.
+            inputs.append(x.contiguous())
+        # The public forms of these private functions are much slower.
         if torch._C._cuda_getDevice() != index or torch._C._cuda_isCurrentStreamCapturing():
             return None
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._outputs]
-        tensors += outputs
-        if self._scratch_bytes:
-            tensors.append(torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device))
-        addresses = tuple([x.data_ptr() for x in tensors])
+        made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._buffers]
+        addresses = tuple([x.data_ptr() for x in inputs + made])
         if not (graphs := self._graphs.get(addresses) or self._graphs_if_repeated(addresses)):
             return None
         stream = foreign.stream_at(torch._C._cuda_getCurrentRawStream(index), index)
         for launch in graphs:
             launch(stream)
-        return dict(zip(self._job.outputs, outputs, strict=True))
+        return made[:-1] if self._scratch_bytes else made
 
     def _graphs_if_repeated(self, addresses: tuple[int, ...]) -> Sequence[Any] | None:
         if addresses not in self._graphs:
@@ -84,7 +93,7 @@ class TorchReplay:
         rest = iter(addresses)
         inputs, outputs = (
             {name: array_at(next(rest), *each) for name, each in group.items()}
-            for group in (self._types, self._job.outputs)
+            for group in (self._job.inputs, self._job.outputs)
         )
         try:
             # PyTorch's default stream cannot be captured. A graph can be launched on any stream.

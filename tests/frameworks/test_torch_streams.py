@@ -157,7 +157,7 @@ def test_a_loop_is_replayed_from_graphs_and_sees_each_steps_data(monkeypatch, sh
 
 def test_a_replay_takes_strided_and_unaligned_tensors():
     whole, ones = torch.ones(9, 301, device="cuda"), torch.ones(9, 300, device="cuda")
-    flat = whole.reshape(-1)[1:2701].view(9, 300)
-    for x in [ones, whole[:, 1:], flat] * 4:
-        found = gradserve_kernels.cumprod_grad(x, ones[:1].expand(9, 300), axis=1)
+    unaligned = whole.reshape(-1)[1:2701].view(9, 300)
+    for x in [each.detach().requires_grad_() for each in (ones, whole[:, 1:], unaligned)] * 4:
+        (found,) = torch.autograd.grad(Offload().cumprod(x, 1).sum(), x)
         assert found[8].tolist() == list(range(300, 0, -1))

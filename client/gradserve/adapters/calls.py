@@ -46,7 +46,7 @@ class Call:
         # These outputs have derivatives.
         self.varying = tuple(n for n, each in enumerate(outputs) if has_gradient(each.dtype))
         # An engine keeps its plans of this call here.
-        self._plans: dict[object, Any] = {}
+        self.plans: dict[object, Any] = {}
 
     @cached_property
     def formula(self) -> Formula:
@@ -58,9 +58,9 @@ class Call:
     def compute(self, context: Context, arrays: Sequence[Any]) -> Sequence[Any]:
         """Computes the outputs by the context's engine, in one request."""
         names, steps, outputs, _ = self.formula
-        inputs = {**context.constants, **dict(zip(names, arrays, strict=True))}
+        inputs = dict(zip(names, arrays, strict=True))
         found: Sequence[Any] = context.engine._evaluate(
-            inputs, steps, outputs, self._is_prepared, self._plans
+            inputs, context.constants, steps, outputs, self._is_prepared, self.plans
         )
         return found
 

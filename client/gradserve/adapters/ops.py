@@ -238,7 +238,7 @@ class _Gradients(Call):
         self._op, self._given = op, (op_inputs, wanted)
 
     def compute(self, context: Context, arrays: Sequence[Any]) -> Sequence[Any]:
-        return self._op.gradients(context.engine, *self._given, *arrays)
+        return self._op.gradients(context.engine._kernels(self.plans), *self._given, *arrays)
 
 
 _call_of = lru_cache(maxsize=1024)(_OpCall)

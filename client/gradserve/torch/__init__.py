@@ -32,10 +32,11 @@ class Offload(OffloadBase):
 
     def _apply(self, described: Description, *inputs: Any) -> Sequence[Any]:
         is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        if not (is_traced or inputs[0].is_meta):
+            return eager.apply(described, self._engine, inputs)
         # A custom op has no rules for torch.func, and PyTorch would give its tangents as zeros.
-        if (is_traced or inputs[0].is_meta) and not eager.is_transforming():
-            return compiled.apply(described, self._engine, inputs)
-        return _apply_eagerly(described, self._engine, inputs)
+        apply = _apply_eagerly if eager.is_transforming() else compiled.apply
+        return apply(described, self._engine, inputs)
 
     def _cast(self, x: Any, dtype: Any) -> Any:
         return x.to(dtype)

@@ -75,7 +75,6 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         call, wanted, seeded = ctx.call, places_of(ctx.needs_input_grad[2:]), places_of(seeds)
         if not (wanted and seeded):

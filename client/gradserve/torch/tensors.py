@@ -1,6 +1,6 @@
 """Runs a call on PyTorch's tensors, with no regard to autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -48,12 +48,21 @@ TORCH = _Torch()
 
 def run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
     """The outputs are on the first GPU that has an input, or else where the first input is."""
+    replay = context.is_in_process and call.plans.get("replay")
+    return (replay and replay(tensors)) or _run(call, context, tensors)
+
+
+def _run_anew(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
     x = first_on_gpu(tensors)
     stays_on_gpu = x.is_cuda and context.is_in_process
     if call.is_native and not (call.is_faster_on_gpu and stays_on_gpu and x.is_floating_point()):
         return natively(call.forward, tensors)
     arrays = [_exported(each, stays_on_gpu) for each in tensors]
     return [_imported(each, x.device) for each in call.compute(context, arrays)]
+
+
+# Where torch.compile gives up on a frame, it would otherwise go on to compile the client.
+_run: Callable[..., list[Any]] = torch.compiler.disable(_run_anew)
 
 
 def first_on_gpu(tensors: Sequence[Any]) -> Any:
