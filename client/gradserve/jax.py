@@ -16,6 +16,7 @@ from gradserve.adapters.calls import Call, Context, Description, picked, places_
 from gradserve.adapters.framework import Framework
 from gradserve.adapters.offload import OffloadBase
 from gradserve_core.dtypes import (
+    FLOATS,
     NAMES,
     DType,
     TensorType,
@@ -84,7 +85,7 @@ class Offload(OffloadBase):
 
     def _with_weak_types_resolved(self, leaves: list[Any]) -> list[Any]:
         """Casts the weak floats that jit makes of Python numbers, so that they widen no tensor."""
-        floats = [each for each in leaves if each.dtype.kind in "fV"]
+        floats = [each for each in leaves if each.dtype in FLOATS]
         strong = [each.dtype for each in floats if not getattr(each, "weak_type", False)]
         dtype = jax.dtypes.canonicalize_dtype(widest(strong))
         return [
@@ -116,10 +117,13 @@ def _eagerly(*inputs: Any, call: Call, context: Context) -> Sequence[Any]:
     arrays = [jnp.asarray(each) for each in inputs]
     if call.is_native:
         return call.forward(_JAX, arrays)
-    is_on_gpu = all(device.platform == "gpu" for device in arrays[0].devices())
-    if not (is_on_gpu and context.is_in_process):
+    # As in JAX's own ops, the outputs follow an input that is committed to a device.
+    x = next((each for each in arrays if each.committed), arrays[0])
+    device, *others = x.devices()
+    if not (device.platform == "gpu" and context.is_in_process):
         arrays = list(map(np.asarray, arrays))
-    return list(map(jnp.asarray, call.compute(context, arrays)))
+    home = device if x.committed and not others else None
+    return [jax.device_put(each, home) for each in call.compute(context, arrays)]
 
 
 def _in_a_program(is_on_gpu: bool, *inputs: Any, call: Call, context: Context) -> Sequence[Any]:
@@ -143,18 +147,15 @@ def _jvp(
 ) -> tuple[Sequence[Any], list[Any]]:
     pairs = zip(tangents, call.inputs, strict=True)
     moving = places_of([type(t) is not ad.Zero and has_gradient(x.dtype) for t, x in pairs])
-    found, given = _bind(call.with_slopes(moving), context, inputs), picked(tangents, moving)
-    outputs, slopes = found[: len(call.outputs)], found[len(call.outputs) :]
+    count, call = len(call.outputs), call.before_backward(moving, context)
+    outputs = _bind(call, context, inputs)
     pushed = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in outputs]
-    if slopes:
-        # JAX differentiates this sum itself, so the loss's backward needs no request.
-        terms = [jnp.sum((a.conj() * b).real) for a, b in zip(slopes, given, strict=True)]
-        pushed[0] = sum(terms[1:], terms[0]).astype(outputs[0].dtype)
-    if moving and (rest := call.varying[bool(slopes) :]):
-        linear = _bind(call.jvp(moving, rest), context, [*call.saved(inputs, outputs), *given])
-        for place, tangent in zip(rest, linear, strict=True):
+    if moving and call.varying:
+        given = [*call.saved(inputs, outputs), *picked(tangents, moving)]
+        linear = _bind(call.jvp(moving, call.varying), context, given)
+        for place, tangent in zip(call.varying, linear, strict=True):
             pushed[place] = tangent
-    return outputs, pushed
+    return outputs[:count], pushed[:count]
 
 
 def _transposed(seeds: Sequence[Any], *inputs: Any, call: Call, context: Context) -> list[Any]:

@@ -89,18 +89,19 @@ class _Application:
 
     def __init__(self, call: Call, context: Context, inputs: Sequence[Any], wanted: Places) -> None:
         self.call, self.context, self.inputs, self.wanted = call, context, inputs, wanted
+        self.outputs: list[Any] = []
 
 
 def _differentiably(call: Call, context: Context, inputs: Sequence[Any]) -> Sequence[Any]:
     needs = [not x.stop_gradient and has_gradient(_numpy_dtype(x)) for x in inputs]
-    if not (paddle.is_grad_enabled() and (wanted := places_of(needs))):
+    if not (paddle.is_grad_enabled() and call.varying and (wanted := places_of(needs))):
         with paddle.no_grad():
             return _run(call, context, inputs)
     # The layer gets one list of only the inputs that need gradients. In any other form, Paddle
     # fails if `paddle.grad` asks for only some of them.
-    application = _Application(call.with_slopes(wanted), context, inputs, wanted)
-    outputs: Sequence[Any] = _Layer.apply(application, list(picked(inputs, wanted)))
-    return outputs
+    application = _Application(call.before_backward(wanted, context), context, inputs, wanted)
+    varying = iter(_Layer.apply(application, list(picked(inputs, wanted))))
+    return [next(varying) if n in call.varying else x for n, x in enumerate(application.outputs)]
 
 
 class _Layer(paddle.autograd.PyLayer):  # type: ignore[misc]
@@ -110,26 +111,21 @@ class _Layer(paddle.autograd.PyLayer):  # type: ignore[misc]
     def forward(ctx: Any, given: _Application, varying: list[Any]) -> list[Any]:
         call, ctx.context, ctx.wanted = given.call, given.context, given.wanted
         ctx.call, ctx.homes = call, [(x.place, x.dtype) for x in varying]
-        outputs = _run(call, given.context, given.inputs)
-        ctx.save_for_backward(*(saved := call.saved(given.inputs, outputs)))
+        given.outputs = _run(call, given.context, given.inputs)
+        ctx.save_for_backward(*(saved := call.saved(given.inputs, given.outputs)))
         ctx.versions = [each.inplace_version for each in saved]
-        count = len(outputs) - len(call.sloped)
-        outputs, ctx.slopes = outputs[:count], outputs[count:]
-        ctx.mark_non_differentiable(*[x for n, x in enumerate(outputs) if n not in call.varying])
         ctx.set_materialize_grads(False)
-        return outputs
+        # Paddle would never free a layer that had an output without a derivative.
+        return list(picked(given.outputs, call.varying))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        saved, seeded = ctx.saved_tensor(), places_of(seeds)
+        saved, seeded = ctx.saved_tensor(), picked(ctx.call.varying, places_of(seeds))
         # Paddle detects in-place changes for its own ops, but not for a PyLayer.
         if [each.inplace_version for each in saved] != ctx.versions:
             raise RuntimeError("a tensor that this gradient needs was changed in place")
-        if ctx.slopes and seeded == (0,) and not paddle.is_grad_enabled():
-            gradients: Sequence[Any] = [seeds[0].astype(each.dtype) * each for each in ctx.slopes]
-        else:
-            given = [*saved, *picked(seeds, seeded)]
-            gradients = _differentiably(ctx.call.vjp(ctx.wanted, seeded), ctx.context, given)
+        given = [*saved, *(each for each in seeds if each is not None)]
+        gradients = _differentiably(ctx.call.vjp(ctx.wanted, seeded), ctx.context, given)
         return ([_moved(x, *home) for x, home in zip(gradients, ctx.homes, strict=True)],)
 
 

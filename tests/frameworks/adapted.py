@@ -97,6 +97,14 @@ def exact_curvature(name):
     return np.asarray(weights), direction, np.reshape(sums, X.shape) / 4e-8
 
 
+# Each has a loss, what a framework then does to it, a float32 input, and the exact gradient.
+OUT_OF_RANGE = [
+    (np.prod, lambda xp, y: xp.log(y), [1e-20, 1e20, 1e20], [1e20, 1e-20, 1e-20]),
+    (np.prod, lambda xp, y: xp.log(y), [1e20, 1e-25, 1e-25], [1e-20, 1e25, 1e25]),
+    (np.prod, lambda xp, y: y / 1e4, [1e-20, 1e20, 1e20], [1e36, 1e-4, 1e-4]),
+    (np.prod, lambda xp, y: y * 1e6, [1e20, 1e-21, 1e-22], [1e-37, 1e4, 1e5]),
+]
+
 Pair = namedtuple("Pair", "first second")
 
 

@@ -71,6 +71,20 @@ def test_a_mapped_loss_and_its_gradient_are_one_request(client, server):
             assert (counted["call_program"], counted["run"]) == (1, 1)
 
 
+@pytest.mark.parametrize(("function", "then", "x", "exact"), adapted.OUT_OF_RANGE)
+def test_a_gradient_is_right_where_an_unscaled_one_is_out_of_range(ops, function, then, x, exact):
+    slopes = jax.vmap(jax.grad(lambda x: then(jnp, ops.function(function)(x))))
+    np.testing.assert_allclose(slopes(jnp.array([x, x], "f4")), [exact] * 2, 1e-4)
+
+
+def test_nested_batches_of_seeds_and_of_points_scale_the_right_slopes(ops):
+    def pulled_back(x, seeds):
+        return jax.vmap(jax.vjp(ops.function(np.prod), x)[1])(seeds)[0]
+
+    found = jax.vmap(pulled_back, (0, None))(jnp.array([[2.0, 3], [5, 7]]), jnp.array([1.0, 2, 4]))
+    assert_close(found, np.array([[[3, 2]], [[7, 5]]]) * np.array([[1], [2], [4]]))
+
+
 def test_a_weight_that_vmap_shares_is_sent_once_each_way(client, server):
     weight, rows = jnp.ones((64, 64)), jnp.ones((50, 64))
     layer = jax.vmap(Offload(client).function(np.dot), (None, 0))

@@ -1,5 +1,6 @@
 """The Paddle adapter, on the CPU."""
 
+import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -7,6 +8,8 @@ import adapted
 import numpy as np
 import pytest
 from adapted import BOOK, BY_SHIFT, CALLS, CASH, HAZARD, X, assert_close, book
+
+from gradserve.adapters.calls import Context
 
 paddle = pytest.importorskip("paddle")
 from gradserve.paddle import Offload  # noqa: E402
@@ -48,6 +51,7 @@ def test_paddles_argument_names(ops):
     assert (indices.stop_gradient, values.stop_gradient) == (True, False)
     assert ops.sum(x=x, axis=[], keepdim=True).shape == [1, 1, 1]
     assert_close(ops.p_norm(x, porder=1, asvector=True, epsilon=1e-12).numpy(), np.abs(X).sum())
+    assert_close(ops.p_norm(x, p="fro", axis=None).numpy(), np.linalg.norm(X))
     with paddle.no_grad():
         assert ops.prod(x).stop_gradient
 
@@ -104,6 +108,16 @@ def test_trees_and_paddles_own_names(ops):
 def test_a_gradient_for_only_one_of_two_inputs_that_need_one(ops):
     x, y = leaf([2.0]), leaf([3.0])
     assert gradient(ops.function(np.multiply)(x, y), y).item() == 2
+
+
+def test_a_forward_without_a_backward_leaves_nothing(ops):
+    def contexts():
+        gc.collect()
+        return sum(type(each) is Context for each in gc.get_objects())
+
+    before, x = contexts(), leaf(X)
+    ops.topk(x, 2), ops.function(np.prod)(x)
+    assert contexts() == before
 
 
 def test_a_scalar_loss_costs_one_request(client, server):

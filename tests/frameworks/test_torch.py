@@ -1,5 +1,7 @@
 """The PyTorch adapter. In process on the CUDA back end, its tensors are on the GPU."""
 
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -193,6 +195,40 @@ def test_a_scalar_loss_costs_one_request_of_a_prepared_program(client, server, l
             assert counted["call_program"] == 1
 
 
+@pytest.mark.parametrize(("function", "then", "x", "exact"), adapted.OUT_OF_RANGE)
+def test_a_gradient_is_right_where_an_unscaled_one_is_out_of_range(
+    ops, leaf, function, then, x, exact
+):
+    loss = then(torch, ops.function(function)(x := leaf(x)))
+    np.testing.assert_allclose(gradient(loss, x), exact, 1e-4)
+
+
+def test_numpy_arguments_are_read_only_and_work_when_compiled(ops, leaf):
+    def doubling(x, w):
+        w *= 2
+        return x * w
+
+    x, w, product = leaf([1.0, 1]), np.array([2, 3], "f4"), ops.function(np.dot)
+    for call in (lambda f: f(x, w), lambda f: f(x, w=w)):
+        with pytest.raises(ValueError, match="read-only"):
+            call(ops.function(doubling))
+    compiled = torch.compile(lambda x: product(x, w), backend="aot_eager")
+    assert gradient(compiled(x), x).tolist() == [2, 3]
+
+
+def test_subclasses_of_containers_keep_their_types(ops, leaf):
+    x, weights = leaf([[1.0, 5]]), defaultdict(lambda: 3)
+    weights["a"] = x
+    out = ops.function(lambda w, best: w["a"].sum() * w["b"] + best.values[0])(weights, x.max(1))
+    assert gradient(out, x).tolist() == [[3, 4]]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_jit_trace(ops, leaf):
+    traced = torch.jit.trace(lambda x: ops.sum(ops.cumprod(x, 0)), leaf([1.0, 1]))
+    assert gradient(traced(x := leaf([2.0, 3, 4])), x).tolist() == [16, 10, 6]
+
+
 def test_a_scaled_loss_keeps_the_digits_of_a_16_bit_gradient(ops, leaf):
     x = leaf([1, 2], dtype=torch.float16)
     loss = ops.function(lambda x: np.sum(x.astype("f4") * 2.0**-30))(x)
@@ -206,6 +242,17 @@ def test_a_function_whose_numbers_keep_changing_is_compiled_only_a_few_times(cli
             assert_close(gradient(scaled(x, by), x), [1 / (1 - 0.25 / by**2)])
     # The first eight are compiled at once, and the last one after it has been used 32 times.
     assert (counted["prepare_program"], counted["run"]) == (9, 3 + 32)
+
+
+def test_threads_share_an_offload_and_a_function(ops, leaf):
+    offloaded = ops.function(lambda x: np.sum(x**3))
+
+    def slopes(tag):
+        x = leaf([1.0, tag])
+        return gradient(offloaded(x) + ops.prod(x), x).tolist()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(slopes, range(60))) == [[3 + n, 3 * n * n + 1] for n in range(60)]
 
 
 class Gradients(torch.utils.data.Dataset):
@@ -263,7 +310,7 @@ def test_mistakes_are_named(ops, server):
         (lambda: ops.max(torch.ones(2), ties="first"), "split"),
         (
             lambda: ops.function(lambda x: x * torch.ones(2).requires_grad_())(torch.ones(2)),
-            "positional",
+            "must be an argument",
         ),
         (lambda: ops.function(np.exp)(1.0), "framework's tensor"),
         (lambda: Offload(gradserve.AsyncClient(server.url)), "Client"),

@@ -10,6 +10,7 @@ from adapted import CALLS, SMOOTH
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
+from gradserve import TraceError
 from gradserve.torch import Offload
 
 close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-9)
@@ -128,3 +129,13 @@ def test_compiled_code_never_loses_a_derivative(ops, tensor):
     out = torch.compile(ops.prod, backend="eager", fullgraph=True)(x.requires_grad_())
     (slopes,) = torch.autograd.grad(out, x, create_graph=True)
     assert torch.autograd.grad(slopes.sum(), x)[0].tolist() == [7, 6, 5]
+
+
+def test_a_tangent_that_would_be_lost_is_refused(ops, tensor):
+    x = tensor([2.0, 3])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        with pytest.raises(TraceError, match="must be an argument"):
+            ops.function(lambda y: y * dual)(x)
+    with pytest.raises(NotImplementedError, match="linearize"):
+        func.linearize(ops.prod, x)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from gradserve.adapters.formulas import Formula, Places
 from gradserve.adapters.framework import Framework
 from gradserve.registry import Findable
-from gradserve_core.dtypes import TensorType, has_gradient, tangent_dtype
+from gradserve_core.dtypes import TensorType, has_gradient
 
 # A call holds its compiled program, so this many derivatives and batches of calls are kept.
 MOST_DERIVED = 1024
@@ -33,10 +33,6 @@ class Call:
     is_native = False
     # If this is set, `compute` is faster than `forward` for tensors on this process's GPU.
     is_faster_on_gpu = False
-    # If this is set, the first output is a real number whose gradients can come with it.
-    has_loss = False
-    # The last outputs are the first one's gradients for the inputs at these places.
-    sloped: Places = ()
 
     def __init__(
         self, inputs: Types, outputs: Types, formula: Callable[[], Formula], is_prepared: bool
@@ -70,26 +66,26 @@ class Call:
 
     def vjp(self, wanted: Places, seeded: Places) -> "Call":
         """It takes what is saved and the `seeded` outputs' gradients, and gives the inputs'."""
-        return _derived(self._vjp, wanted, seeded)
+        return derived(self._vjp, wanted, seeded)
 
     def jvp(self, moving: Places, pushed: Places) -> "Call":
         """It takes what is saved and the `moving` inputs' tangents, and gives the outputs'."""
-        return _derived(_Tangents, self, moving, pushed)
+        return derived(_Tangents, self, moving, pushed)
 
     def transposed(self, linear: Places, seeded: Places) -> "Call":
         """This is `vjp` for inputs in which the call is linear. It takes only the other inputs."""
-        return _derived(self._transposed, linear, seeded)
+        return derived(self._transposed, linear, seeded)
 
-    def with_slopes(self, wanted: Places) -> "Call":
-        """Adds the loss's gradients to the outputs, so that its backward needs no request."""
-        return _derived(self._with_slopes, wanted) if self.has_loss and wanted else self
+    def before_backward(self, wanted: Places, context: Context) -> "Call":
+        """Returns the call to make if those gradients will be wanted. It may have more outputs."""
+        return self
 
     def vmap(self, mapped: Places, size: int) -> "Call":
         """The `mapped` inputs and all outputs get a first axis of that size.
 
         Other inputs are sent once. Only a native call needs the axis on those too.
         """
-        return _derived(self._vmap, mapped, size)
+        return derived(self._vmap, mapped, size)
 
     def _of_saved(self, derivative: Formula) -> Formula:
         """Makes a derivative's formula take what is saved, in place of the inputs."""
@@ -111,15 +107,6 @@ class Call:
             picked(self.inputs, linear),
             lambda: self.formula.vjp(linear, seeded).at_zero(zeros),
         )
-
-    def _with_slopes(self, wanted: Places) -> "Call":
-        # A 16-bit slope would underflow before the loss's scale had been applied to it.
-        dtypes = {n: (self.inputs[n].dtype, tangent_dtype(self.inputs[n].dtype)) for n in wanted}
-        slopes = [TensorType(self.inputs[place].shape, dtypes[place][1]) for place in wanted]
-        outputs = *self.outputs, *slopes
-        call = self._like(self.inputs, outputs, lambda: self.formula.with_slopes(dtypes))
-        call.sloped = wanted
-        return call
 
     def _vmap(self, mapped: Places, size: int) -> "Call":
         inputs = tuple(batch_of(x, size) if n in mapped else x for n, x in enumerate(self.inputs))
@@ -162,7 +149,7 @@ class Description(Protocol):
 
 
 @lru_cache(maxsize=MOST_DERIVED)
-def _derived(make: Callable[..., Call], *arguments: Any) -> Call:
+def derived(make: Callable[..., Call], *arguments: Any) -> Call:
     return make(*arguments)
 
 

@@ -14,6 +14,7 @@ from gradserve import registry
 from gradserve.adapters.calls import Call, Context, Types
 from gradserve.adapters.formulas import Formula, cast
 from gradserve.adapters.framework import Framework
+from gradserve.adapters.losses import Loss
 from gradserve.adapters.skeletons import Skeleton, filled, taken_apart
 from gradserve.tracing.capture import capture
 from gradserve.tracing.values import Symbolic
@@ -73,7 +74,8 @@ class TracedFunction(registry.Findable):
             raise InvalidArgumentError("no argument is the framework's tensor")
 
         def on_leaves(*stand_ins: Any) -> list[Any]:
-            positional, keywords = filled(arguments, stand_ins)
+            positional, keywords = filled(arguments, stand_ins, _read_only)
+            keywords = {name: _read_only(each) for name, each in keywords.items()}
             result = registry.find(source).function(*map(_read_only, positional), **keywords)
             self.result, outputs = taken_apart(framework, result, partial(_is_output, framework))
             if not outputs:
@@ -126,9 +128,8 @@ def _call_of(program: _Program, is_prepared: bool) -> Call:
         zip(*each, strict=True) for each in (program.inputs, program.outputs)
     )
     formula = Formula(inputs, msgspec.msgpack.decode(program.steps), outputs)
-    call = Call(input_types, output_types, lambda: formula, is_prepared)
-    call.has_loss = not output_types[0].shape and kind_of(output_types[0].dtype) == "f"
-    return call
+    is_loss = not output_types[0].shape and kind_of(output_types[0].dtype) == "f"
+    return (Loss if is_loss else Call)(input_types, output_types, lambda: formula, is_prepared)
 
 
 class _Uses:
@@ -157,7 +158,7 @@ def _is_output(framework: Framework, node: Any) -> bool:
 
 
 def _read_only(argument: Any) -> Any:
-    """The function must not change the caller's array, since it may be traced only once."""
+    """The function must not change the caller's arrays, since it may be traced only once."""
     if type(argument) is not np.ndarray:
         return argument
     (view := argument.view()).flags.writeable = False

@@ -195,12 +195,13 @@ class OffloadBase(ABC):
         keepdim: bool = False,
         epsilon: float = 0.0,
         ties: Ties = "split",
-        p: float | None = None,
-        ord: float | None = None,
+        p: float | str | None = None,
+        ord: float | str | None = None,
         **names: Unpack[OwnNames],
     ) -> Any:
         """Returns the norm of order `porder`, `p` or `ord`. `epsilon` changes only the gradient."""
-        orders = [each for each in (None if porder == 2 else porder, p, ord) if each is not None]
+        given = (None if porder == 2 else porder, p, ord)
+        orders = [2 if each == "fro" else each for each in given if each is not None]
         if len(orders) > 1:
             raise InvalidArgumentError("give only one of porder, p and ord", "porder")
         x, axis = self._real("p_norm", x), _axis_or_dim(axis, -1, names)

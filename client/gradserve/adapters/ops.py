@@ -205,6 +205,9 @@ class SetValue(Op):
         return replace(self, packed_index=pack_index(slice(None)) + self.packed_index)
 
 
+OPS = (Cumprod, Reduction, LinearReduction, Extreme, Norm, TopK, SetValue)
+
+
 class _OpCall(Call):
     is_native = True
 

@@ -3,14 +3,14 @@
 A skeleton is nested tuples. Each has its kind, what that kind needs to be rebuilt, and its items.
 """
 
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gradserve.adapters.framework import Framework
 
 Skeleton: TypeAlias = tuple[Any, ...]
-_LEAF, _CONSTANT, _DICT, _SEQUENCE, _NAMED_TUPLE, _OTHER = range(6)
+_LEAF, _CONSTANT, _DICT, _SEQUENCE, _NAMED_TUPLE = range(5)
 
 
 def taken_apart(
@@ -25,13 +25,14 @@ def taken_apart(
             leaves.append(node)
             return _LEAF, len(leaves) - 1
         if isinstance(node, dict):
-            items, start = list(node.values()), (_DICT, (type(node) is OrderedDict, tuple(node)))
+            first = (node.default_factory,) if isinstance(node, defaultdict) else ()
+            items, start = list(node.values()), (_DICT, (type(node), first, tuple(node)))
         elif isinstance(node, tuple) and hasattr(node, "_fields"):
             items, start = list(node), (_NAMED_TUPLE, type(node))
         elif isinstance(node, list | tuple):
-            items, start = list(node), (_SEQUENCE, isinstance(node, list))
+            items, start = list(node), (_SEQUENCE, type(node))
         elif opened := framework.opened(node):
-            items, start = opened[0], (_OTHER, opened[1])
+            items, start = opened[0], (_SEQUENCE, opened[1])
         else:
             return _CONSTANT, node
         count = len(leaves)
@@ -41,13 +42,14 @@ def taken_apart(
     return skeleton_of(tree), leaves
 
 
-def filled(skeleton: Skeleton, leaves: Sequence[Any]) -> Any:
+def filled(
+    skeleton: Skeleton, leaves: Sequence[Any], for_constant: Callable[[Any], Any] = lambda x: x
+) -> Any:
     kind, about = skeleton[:2]
     if kind in (_LEAF, _CONSTANT):
-        return leaves[about] if kind == _LEAF else about
-    items = [filled(each, leaves) for each in skeleton[2:]]
+        return leaves[about] if kind == _LEAF else for_constant(about)
+    items = [filled(each, leaves, for_constant) for each in skeleton[2:]]
     if kind == _DICT:
-        return (OrderedDict if about[0] else dict)(zip(about[1], items, strict=True))
-    if kind == _SEQUENCE:
-        return items if about else tuple(items)
+        mapping, first, keys = about
+        return mapping(*first, dict(zip(keys, items, strict=True)))
     return about(*items) if kind == _NAMED_TUPLE else about(items)

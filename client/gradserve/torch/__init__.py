@@ -32,7 +32,7 @@ class Offload(OffloadBase):
 
     def _apply(self, described: Description, *inputs: Any) -> Sequence[Any]:
         is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-        if not (is_traced or inputs[0].is_meta):
+        if not (is_traced or inputs[0].is_meta or torch.jit.is_tracing()):
             return eager.apply(described, self._engine, inputs)
         # A custom op has no rules for torch.func, and PyTorch would give its tangents as zeros.
         apply = _apply_eagerly if eager.is_transforming() else compiled.apply

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from gradserve import registry
 from gradserve.adapters import ops
-from gradserve.adapters.calls import Call, Context, picked, places_of
+from gradserve.adapters.calls import Call, Context, Types, picked, places_of
 from gradserve.adapters.formulas import Places
 from gradserve.adapters.functions import Function, Leaf, TracedFunction
 from gradserve.adapters.skeletons import Skeleton
@@ -26,6 +26,7 @@ class _Kept:
 
 
 _kept = _Kept()
+_DESCRIPTIONS = {kind.__name__: kind for kind in (Function, *ops.OPS)}
 
 
 class _Recipe(NamedTuple):
@@ -36,17 +37,14 @@ class _Recipe(NamedTuple):
     # These inputs need gradients.
     wanted: Places
 
-    def resolved(self, inputs: Sequence[Any]) -> tuple[Call, Context]:
-        call, context = self.described.resolved(TORCH, registry.find(self.engine), types_of(inputs))
-        return call.with_slopes(self.wanted), context
+    def resolved(self, inputs: Types) -> tuple[Call, Context]:
+        call, context = self.described.resolved(TORCH, registry.find(self.engine), inputs)
+        return call.before_backward(self.wanted, context), context
 
     @property
-    def whole_call(self) -> Call | None:
+    def function_call(self) -> Call | None:
         """A traced function has its call without the inputs' shapes, which may be symbolic."""
-        if isinstance(self.described, Function):
-            call: Call = registry.find(self.described.key).call
-            return call.with_slopes(self.wanted)
-        return None
+        return self.resolved(())[0] if isinstance(self.described, Function) else None
 
 
 def traced(source: int, arguments: Skeleton, leaves: tuple[Leaf, ...]) -> tuple[int, Skeleton]:
@@ -56,9 +54,9 @@ def traced(source: int, arguments: Skeleton, leaves: tuple[Leaf, ...]) -> tuple[
 
 
 def apply(described: Any, engine: int, inputs: Sequence[Any]) -> Sequence[Any]:
-    """A function's outputs may be followed by its slopes."""
     fields = tuple([getattr(described, name) for name in described.__match_args__])
-    wanted = eager.needing_gradients(inputs)
+    # torch.jit.trace compares its trace with one that it makes without gradients.
+    wanted = () if torch.jit.is_tracing() else eager.needing_gradients(inputs)
     recipe = _to_recipe(type(described).__name__, _constant(fields), _constant(engine), wanted)
     outputs: Sequence[Any] = _forward_op(list(inputs), recipe)
     return outputs
@@ -78,11 +76,13 @@ def _constant(value: Any) -> Any:
 
 
 def _keep_traced(source: int, arguments: Skeleton, leaves: tuple[Leaf, ...]) -> int:
-    found = TracedFunction(TORCH, source, arguments, leaves, is_compiling=True)
+    found = _trace(TORCH, source, arguments, leaves, is_compiling=True)
     setattr(_kept, f"at_{id(found)}", found)
     return id(found)
 
 
+# After a break in its graph, torch.compile would otherwise go on to compile the tracer.
+_trace = torch.compiler.disable(lambda *given, **options: TracedFunction(*given, **options))
 _to_recipe = torch.compiler.assume_constant_result(lambda *fields: json.dumps(fields, default=int))
 _trace_and_keep = torch.compiler.assume_constant_result(_keep_traced)
 
@@ -91,55 +91,58 @@ _trace_and_keep = torch.compiler.assume_constant_result(_keep_traced)
 def _from_recipe(recipe: str) -> _Recipe:
     kind, fields, engine, wanted = json.loads(recipe)
     fields = [tuple(each) if isinstance(each, list) else each for each in fields]
-    return _Recipe(getattr(ops, kind, Function)(*fields), engine, tuple(wanted))
+    return _Recipe(_DESCRIPTIONS[kind](*fields), engine, tuple(wanted))
 
 
 def _forward(inputs: list[Any], recipe: str) -> list[Any]:
-    return run(*_from_recipe(recipe).resolved(inputs), inputs)
+    return run(*_from_recipe(recipe).resolved(types_of(inputs)), inputs)
 
 
 def _fake_forward(inputs: list[Any], recipe: str) -> list[Any]:
-    if call := (found := _from_recipe(recipe)).whole_call:
+    if call := (found := _from_recipe(recipe)).function_call:
         x = first_on_gpu(inputs)
         return [x.new_empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in call.outputs]
     return natively(lambda framework, given: found.described.forward(framework, *given), inputs)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
+    """Saves the inputs, and the outputs that have no derivatives, such as topk's indices."""
     tensors, ctx.recipe = inputs
     described, engine, _ = found = _from_recipe(ctx.recipe)
-    call = found.whole_call
+    call = found.function_call
     # The recipe has only the keys of the client and the function, and the caller may drop those
     # objects before the backward.
     ctx.alive = [registry.find(key) for key in (engine, described.key if call else 0) if key]
     if not described.reads_inputs:
         tensors = [each.new_empty(()).expand(each.shape) for each in tensors]
-    ctx.sloped = call.sloped if call else ()
-    ctx.save_for_backward(*tensors, *output[len(output) - len(ctx.sloped) if call else 1 :])
+    varying = call.varying if call else (0,)
+    ctx.mark_non_differentiable(*(fixed := [x for n, x in enumerate(output) if n not in varying]))
+    ctx.save_for_backward(*tensors, *fixed)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, seeds: list[Any]) -> tuple[Any, ...]:
-    tensors, needs = list(ctx.saved_tensors), ctx.needs_input_grad[0]
-    inputs, wanted, seeded = tensors[: len(needs)], places_of(needs), places_of(seeds)
+    tensors, needs, seeded = list(ctx.saved_tensors), ctx.needs_input_grad[0], places_of(seeds)
     if not seeded:
         return [None] * len(needs), None
     given = tensors, list(picked(seeds, seeded)), list(needs), list(seeded), ctx.recipe
     # A backward that is recorded for a second one is never part of a compiled program.
-    gradients = eager.scaled_slopes(ctx.sloped, tensors[len(needs) :], wanted, seeds) or (
-        eager.differentiably(*_pulling_back(*given))
-        if torch.is_grad_enabled()
-        else _backward_op(*given)
+    is_recorded = torch.is_grad_enabled()
+    gradients = (
+        eager.differentiably(*_pulling_back(*given)) if is_recorded else _backward_op(*given)
     )
-    return eager.placed(gradients, wanted, [(x.device, x.dtype) for x in inputs]), None
+    homes = [(x.device, x.dtype) for x in tensors[: len(needs)]]
+    return eager.placed(gradients, places_of(needs), homes), None
 
 
 def _pulling_back(
     tensors: list[Any], seeds: list[Any], needs: list[bool], seeded: list[int], recipe: str
 ) -> tuple[Call, Context, list[Any]]:
-    """`tensors` has the inputs, and then an op's indices or a function's slopes."""
-    call, context = _from_recipe(recipe).resolved(inputs := tensors[: len(needs)])
-    saved = call.saved(inputs, [None, *tensors[len(needs) :]])
+    """`tensors` are those that `_save` saved."""
+    inputs, fixed = tensors[: len(needs)], iter(tensors[len(needs) :])
+    call, context = _from_recipe(recipe).resolved(types_of(inputs))
+    outputs = [None if n in call.varying else next(fixed) for n in range(len(call.outputs))]
+    saved = call.saved(inputs, outputs)
     return call.vjp(places_of(needs), tuple(seeded)), context, [*saved, *seeds]
 
 

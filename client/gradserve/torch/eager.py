@@ -14,8 +14,9 @@ from gradserve.torch.tensors import TORCH, run, types_of
 
 def apply(described: Description, engine: int, inputs: Sequence[Any]) -> Sequence[Any]:
     call, context = described.resolved(TORCH, registry.find(engine), types_of(inputs))
-    sloped = call.with_slopes(needing_gradients(inputs)) if call.has_loss else call
-    return differentiably(sloped, context, inputs)[: len(call.outputs)]
+    if not call.is_native:
+        call = call.before_backward(needing_gradients(inputs), context)
+    return differentiably(call, context, inputs)
 
 
 def is_transforming() -> bool:
@@ -35,18 +36,6 @@ def differentiably(call: Call, context: Context, tensors: Sequence[Any]) -> Sequ
         call, context, *tensors
     )
     return outputs
-
-
-def scaled_slopes(
-    sloped: Places, slopes: Sequence[Any], wanted: Places, seeds: Sequence[Any]
-) -> Sequence[Any] | None:
-    """Returns the gradients without a request, if only the loss has one and its slopes are here.
-
-    The slopes are outputs of the call too, so autograd can differentiate these products again.
-    """
-    if not sloped or places_of(seeds) != (0,) or not set(wanted) <= set(sloped):
-        return None
-    return [seeds[0] * slopes[sloped.index(place)] for place in wanted]
 
 
 def placed(gradients: Sequence[Any], wanted: Places, homes: Sequence[Any]) -> list[Any]:
@@ -69,8 +58,9 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         ctx.call, ctx.context, *inputs = arguments
         ctx.homes = [(each.device, each.dtype) for each in inputs]
-        saved = ctx.call.saved(inputs, outputs)
-        ctx.save_for_backward(*saved, *outputs[len(outputs) - len(ctx.call.sloped) :])
+        if len(varying := ctx.call.varying) < len(outputs):
+            ctx.mark_non_differentiable(*[x for n, x in enumerate(outputs) if n not in varying])
+        ctx.save_for_backward(*(saved := ctx.call.saved(inputs, outputs)))
         ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
 
@@ -79,10 +69,8 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         call, wanted, seeded = ctx.call, places_of(ctx.needs_input_grad[2:]), places_of(seeds)
         if not (wanted and seeded):
             return (None,) * len(ctx.needs_input_grad)
-        end = len(saved := ctx.saved_tensors) - len(call.sloped)
-        gradients = scaled_slopes(call.sloped, saved[end:], wanted, seeds) or differentiably(
-            call.vjp(wanted, seeded), ctx.context, [*saved[:end], *picked(seeds, seeded)]
-        )
+        given = [*ctx.saved_tensors, *picked(seeds, seeded)]
+        gradients = differentiably(call.vjp(wanted, seeded), ctx.context, given)
         return None, None, *placed(gradients, wanted, ctx.homes)
 
     @staticmethod

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from gradserve.adapters.calls import Call, Context, Types
 from gradserve.adapters.framework import Framework
@@ -48,6 +49,10 @@ TORCH = _Torch()
 
 def run(call: Call, context: Context, tensors: Sequence[Any]) -> list[Any]:
     """The outputs are on the first GPU that has an input, or else where the first input is."""
+    if torch._C._len_torch_dispatch_stack() and get_proxy_mode():
+        # The tracer would take the outputs for constants.
+        detail = "make_fx and torch.func.linearize cannot trace gradserve inside a transformation"
+        raise NotImplementedError(f"{detail}; use torch.func.jvp, or torch.compile")
     replay = context.is_in_process and call.plans.get("replay")
     return (replay and replay(tensors)) or _run(call, context, tensors)
 

@@ -1,5 +1,6 @@
 """Records single steps, and turns what they are given into operands."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -151,7 +152,8 @@ def _array(value: Any) -> Any:
     if np.ma.isMaskedArray(value):
         raise TraceError("a masked array cannot be traced; pass its .filled(value)")
     if _needs_gradient(value):
-        raise TraceError("a tensor that needs a gradient must be a positional argument of its own")
+        detail = "a tensor that needs a gradient must be an argument, or in a dict, list or tuple"
+        raise TraceError(f"{detail} that is one; for a module's, pass dict(its.named_parameters())")
     array = np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
@@ -159,4 +161,8 @@ def _array(value: Any) -> Any:
 def _needs_gradient(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(_needs_gradient(each) for each in value if type(each) not in NUMBERS)
-    return getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True)
+    torch = sys.modules.get("torch")
+    # In PyTorch's forward mode, a tensor has a tangent without requiring a gradient.
+    if torch and isinstance(value, torch.Tensor):
+        return value.requires_grad or torch.autograd.forward_ad.unpack_dual(value)[1] is not None
+    return not getattr(value, "stop_gradient", True)
