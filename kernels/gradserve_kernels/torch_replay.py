@@ -10,7 +10,7 @@ from typing import Any
 
 from gradserve_core.dtypes import NAMES, TensorType
 from gradserve_kernels import foreign
-from gradserve_kernels.runtime.cuda.launch import SLICE_WORK, round_up
+from gradserve_kernels.runtime.cuda.launch import SLICE_WORK, VECTOR_BYTES, round_up
 from gradserve_kernels.runtime.job import GRANULE, Job
 
 MOST_RECORDINGS = 256
@@ -59,7 +59,10 @@ class TorchReplay:
             x = given[place]
             if x.device != device or x.is_conj() or x.is_neg() or x._is_zerotensor():
                 return None
-            inputs.append(x.contiguous())
+            inputs.append(x := x.contiguous())
+            # An input that is not aligned may be copied first, for which the scratch has no room.
+            if x.data_ptr() % VECTOR_BYTES:
+                return None
         # The public forms of these private functions are much slower.
         if torch._C._cuda_getDevice() != index or torch._C._cuda_isCurrentStreamCapturing():
             return None

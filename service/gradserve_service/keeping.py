@@ -18,6 +18,7 @@ from gradserve_core.parts import PART_BYTES, part_count, part_of, part_size
 from gradserve_kernels.runtime.job import Array
 from gradserve_service.codec.decoding import decode_shallow
 from gradserve_service.codec.encodings import JSON, Encoding, encoding_for
+from gradserve_service.codec.fields import UNREADABLE
 from gradserve_service.execution.admission import Memory
 from gradserve_service.http.exchange import Exchange
 from gradserve_service.intake import Admitted, Framing, Intake
@@ -210,7 +211,7 @@ def _decoded(body: memoryview, encoding: Encoding, kind: type[Request]) -> Reque
     decode_shallow(body, encoding, msgspec.Raw, "map of arguments")
     try:
         request: Request = encoding.decode(body, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except UNREADABLE as error:
         detail = f"the request takes {', '.join(kind.__struct_fields__)}: {str(error)[:120]}"
         raise InvalidArgumentError(detail) from error
     return request

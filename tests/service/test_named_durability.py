@@ -52,6 +52,7 @@ def http_to(server, key="none"):
     return httpx.Client(transport=transport, base_url="http://test", headers=headers, timeout=120)
 
 
+@pytest.mark.stress
 def test_a_fit_carries_on_across_a_kill_and_what_an_upload_left_is_cleaned_up(serve, data):
     points, losses, is_done = np.random.default_rng(0).normal(3, 1, (2000, 2)), [], False
 
@@ -129,6 +130,7 @@ def test_a_bad_list_of_owners_is_refused_without_showing_a_key(value, says):
     assert (done.returncode, says in done.stderr, "secret" in done.stderr) == (1, True, False)
 
 
+@pytest.mark.stress
 def test_servers_that_share_the_folder_see_each_others_changes(device, data):
     flags = f"--device={device}", f"--data-dir={data}", "--max-key-disk-bytes=30MiB"
     env, array = {"GRADSERVE_API_KEYS": "a,b"}, np.arange(2.0 * MIB)
@@ -189,6 +191,7 @@ def test_a_full_disk_leaves_the_old_contents(device, data):
         assert client.run(np.sum, client.put(new, "x")) == 4 * MIB
 
 
+@pytest.mark.stress
 def test_a_backup_stops_only_changes_and_others_files_are_left_alone(serve, data):
     shutil.copytree(FORMAT_1, data)
     others = ["uploads/-note", "uploads/scans/a", "trash/keep", "tensors/scans/a.npy", "lock"]
@@ -239,6 +242,7 @@ def test_without_a_usable_folder_all_else_works(serve, data):
         assert server.records("cannot write to --data-dir")
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(("old", "new"), [(None, 1), (1, 2), (1, 1), (1, None)])
 def test_a_kill_at_each_use_of_the_disk_leaves_the_old_contents_or_the_new(tmp_path, old, new):
     command = [sys.executable, ROOT / "tests/support/crashing_put.py"]

@@ -20,7 +20,7 @@ import gradserve
 from gradserve import AsyncClient, Client
 from gradserve_core.dtypes import ALL_DTYPES
 from gradserve_service.cli import main
-from servers import MIB, assert_problem, eventually, running_server
+from servers import MIB, assert_problem, eventually, post_to, running_server
 from stored_tensors import (
     announce,
     checksums_of,
@@ -192,6 +192,8 @@ def test_a_name_is_text_and_never_a_path(team):
             with pytest.raises(gradserve.InvalidArgumentError, match="name must be text"):
                 call(name)
     assert_problem(announce(team.http, "a\nb", np.ones(1)), 422, "invalid_argument", "name")
+    not_text = post_to(team.http, "/names/get", b"\x81\xa4name\xa1\xb1")
+    assert_problem(not_text, 422, "invalid_argument")
     with pytest.raises(gradserve.InvalidArgumentError, match="with a name can be shared"):
         team.ann.put(1, shared=True)
 

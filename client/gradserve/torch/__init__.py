@@ -23,7 +23,8 @@ class Offload(OffloadBase):
     def _traced(
         self, source: int, arguments: Skeleton, leaves: tuple[Leaf, ...]
     ) -> tuple[int, Skeleton, object]:
-        if not torch.compiler.is_compiling():
+        # torch.compile cannot take a NumPy array for a constant, so one breaks its graph.
+        if not torch.compiler.is_compiling() or _holds_array(arguments):
             return _trace_eagerly(self, source, arguments, leaves)
         return *compiled.traced(source, arguments, leaves), None
 
@@ -45,6 +46,13 @@ class Offload(OffloadBase):
         if isinstance(value, torch.Tensor):
             return value.to(x.device, x.dtype)
         return torch.as_tensor(value, dtype=x.dtype, device=x.device)
+
+
+def _holds_array(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return any([_holds_array(each) for each in items])  # noqa: C419
+    return isinstance(value, np.ndarray)
 
 
 def _index_as_written(self: Any, item: Any) -> Any:
