@@ -79,6 +79,8 @@ def _post(
     name: str, tag: str, request: type, example: object, reply: Schema, about: str | None
 ) -> dict[str, Any]:
     schema = msgspec.json.schema(request)["$defs"][request.__name__]
+    # The route has this text already, and msgspec's releases indent it differently.
+    schema.pop("description", None)
     described = post(name, tag, schema, example, reply)
     described["responses"] |= problems(errors.NotOwnerError)
     return described | {"description": about}
