@@ -66,8 +66,7 @@ def recording(address: int, size: int) -> Iterator[Recorder]:
     blocks = [cupy.cuda.MemoryPointer(_unowned(address, size), 0)]
 
     def the_block(wanted: int) -> Any:
-        # The pool takes a block to be as large as it asked, even if that block has no bytes.
-        if not (blocks and size):
+        if not blocks:
             raise cupy.cuda.memory.OutOfMemoryError(wanted, size)
         return blocks.pop()
 
