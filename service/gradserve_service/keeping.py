@@ -227,7 +227,7 @@ def _type_of(request: Putting) -> TensorType:
 
 
 def _checksums_of(request: Putting, type: TensorType) -> bytes:
-    """Returns them as their file has them."""
+    """Checks the checksums of a request, and returns them as they are stored: one to a line."""
     text, count = "".join(f"{each}\n" for each in request.checksums), part_count(type.nbytes)
     if not (len(request.checksums) == text.count("\n") == count and _CHECKSUMS.fullmatch(text)):
         wanted = f"the SHA-256 of each of the {count:,} parts, in lowercase hexadecimal"

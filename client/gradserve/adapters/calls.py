@@ -22,7 +22,7 @@ class Context:
 
     def __init__(self, engine: Any, constants: Mapping[str, Any] = {}) -> None:
         self.engine, self.constants = engine, constants
-        # Only a client is in the registry. Asking for `Client`, an abstract class, would be slow.
+        # Only clients are `Findable`, and `isinstance` is slower for the abstract class `Client`.
         self.is_in_process = not isinstance(engine, Findable)
 
 

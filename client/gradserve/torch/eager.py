@@ -29,7 +29,7 @@ def needing_gradients(inputs: Sequence[Any]) -> Places:
 
 
 def differentiably(call: Call, context: Context, tensors: Sequence[Any]) -> Sequence[Any]:
-    # An ordinary backward records nothing, and going through `apply` would show in a small step.
+    # When autograd is not recording, as in an ordinary backward, `apply` would only add time.
     if not ((is_transformed := is_transforming()) or torch.is_grad_enabled()):
         return run(call, context, tensors)
     outputs: Sequence[Any] = (_Call if is_transformed else _PlainCall).apply(

@@ -32,7 +32,7 @@ def header_of(type: TensorType) -> bytes:
 
 
 def has_checksum(part: memoryview, number: int, checksums: int) -> bool:
-    """`checksums` is a descriptor of the list."""
+    """Says whether a part matches its line in the file whose descriptor is `checksums`."""
     line = os.pread(checksums, LINE_BYTES, number * LINE_BYTES)
     return line == b"%b\n" % sha256(part).hexdigest().encode()
 

@@ -177,7 +177,7 @@ class DataFolder:
     def _record(self, id: str, title: str) -> Record | None:
         with suppress(FileNotFoundError, NotADirectoryError):
             return decode_record((self._tensors / id / RECORD).read_bytes(), id, title)
-        # The name may also have been put just now, and then counts as put after this look.
+        # A record that has appeared since the failed read is from a concurrent put, not damage.
         names = [path.name for path in entries_of(self._tensors / id, ".*")]
         if names and RECORD not in names:
             raise damaged(title, id, "its record is missing")
